@@ -1,0 +1,59 @@
+"""The argument checks that the ops share."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+def check_tensor(
+    name: str,
+    value: object,
+    shape: Sequence[int] | None = None,
+    device: torch.device | None = None,
+    *,
+    integer: bool = False,
+) -> None:
+    """Raises unless `value` is a floating-point (or integer) tensor of this shape, on this device."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor; got {type(value).__name__}")
+    if value.dtype not in (_INTEGERS if integer else _FLOATS):
+        expected = "integers" if integer else "float32, bfloat16, float16 or float64"
+        raise TypeError(f"{name} must hold {expected}; got {value.dtype}")
+    if shape is not None and value.shape != tuple(shape):
+        raise ValueError(f"{name} must have shape {list(shape)}; got {list(value.shape)}")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} must be on {device}, like the other inputs; got {value.device}")
+
+
+def check_share(name: str, value: float) -> None:
+    if not 0 <= value <= 1:
+        raise ValueError(f"{name} must be between 0 and 1; got {value}")
+
+
+def check_choice(name: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
+def product_dtype(**operands: Tensor) -> torch.dtype:
+    """The type that `F.linear` would multiply these in: autocast's, or the one that they share."""
+    device = next(iter(operands.values())).device.type
+    dtypes = {name: tensor.dtype for name, tensor in operands.items()}
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        low = torch.get_autocast_dtype(device)
+        dtypes = {name: dtype if dtype == torch.float64 else low for name, dtype in dtypes.items()}
+    first, *others = dtypes.values()
+    if any(dtype != first for dtype in others):
+        got = ", ".join(f"{name} {tensor.dtype}" for name, tensor in operands.items())
+        raise TypeError(f"{' and '.join(operands)} must have one type, or run under autocast; got {got}")
+    return first
+
+
+def refuse_double_backward() -> None:
+    """Call first in a backward pass. `once_differentiable` would let a gradient penalty vanish silently."""
+    if torch.is_grad_enabled():
+        raise RuntimeError("cfe_core's ops have no double backward: call backward without create_graph")

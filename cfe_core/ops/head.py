@@ -1,0 +1,183 @@
+"""The output layer's loss and gradients, a chunk of rows at a time: three products, and one workspace.
+
+For a chunk, the back end leaves G, a multiple of the logits' gradient, in the workspace. With r the
+factor that turns a row of G into that row's weighted gradient:
+
+    d_hidden = r·(G @ weight),   d_weight += Gᵀ @ (r·hidden),   d_bias += Gᵀ @ r
+"""
+
+import itertools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from cfe_core.ops.hinge import Hinge
+from cfe_core.ops.targets import SKIP
+from cfe_kernels import backend
+
+Rows = Tensor | slice
+# Given a chunk's rows and their losses, the weight of each in the gradient, from −1 to 1.
+Weigh = Callable[[Rows, Tensor], Tensor]
+
+
+def headroom(dtype: torch.dtype) -> float:
+    """A `Head`'s gradients are this many times too large, or float16 would flush small probabilities."""
+    return 2.0**14 if dtype == torch.float16 else 1.0
+
+
+def d_hidden_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype == torch.float16 else dtype
+
+
+class Head:
+    """Sweeps hidden states through one output layer, and sums its gradients over the sweeps."""
+
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, want_weight: bool, want_bias: bool
+    ) -> None:
+        self.kernels = kernels = backend(weight)
+        self.dtype, self.wide = dtype, torch.promote_types(dtype, torch.float32)
+        self.vocabulary, self.width = weight.shape
+        self.device, self.on_host = weight.device, kernels.on_host(weight)
+        if weight.dtype != dtype or not weight.is_contiguous():
+            weight = kernels.allocate(weight.shape, dtype, self.device).copy_(weight)
+        self.weight, self.bias = weight, None if bias is None else bias.contiguous()
+        self.most_rows = kernels.chunk_rows(self.vocabulary, dtype)
+        self.in_epilogue = kernels.has_exp_product(self.width, dtype, self.device)
+        self._workspace = weight.new_empty(0, self.vocabulary)
+        self._means: tuple[Tensor, Tensor | float] | None = None
+        self._d_weight = kernels.allocate(weight.shape, self.wide, self.device) if want_weight else None
+        self._d_weight_started = False
+        self._d_bias = weight.new_zeros(self.vocabulary, 1, dtype=self.wide) if want_bias else None
+
+    def gradients(self) -> tuple[Tensor | None, Tensor | None]:
+        """The weight's and the bias's, times `headroom`."""
+        if self._d_weight is not None and not self._d_weight_started:
+            self._d_weight.zero_()
+        return self._d_weight, None if self._d_bias is None else self._d_bias[:, 0]
+
+    def sweep(
+        self,
+        hidden: Tensor,
+        target: Tensor,
+        smoothing: float,
+        weigh: Weigh | None = None,
+        d_hidden: Tensor | None = None,
+        chunks: list[Rows] | None = None,
+    ) -> Tensor:
+        """Each row's loss. Given `weigh`, also adds to the gradients and fills `d_hidden`, all zeros before."""
+        losses = hidden.new_zeros(len(hidden), dtype=self.wide)
+        for rows in self._chunks(target) if chunks is None else chunks:
+            h, wanted = hidden[rows].to(self.dtype).contiguous(), target[rows]
+            if not self.on_host:
+                h = torch.where(wanted[:, None] == SKIP, 0, h)  # an ignored row may hold anything
+            if len(self._workspace) < len(h):
+                size = min(self.most_rows, len(hidden))
+                self._workspace = self.kernels.logits_workspace(size, self.vocabulary, self.dtype, self.device)
+            g = self._workspace[: len(h)]
+            loss, unit = self._forward(h, wanted, smoothing, g, weigh is not None)
+            losses[rows] = loss
+            if weigh is not None:
+                self._backward(g, h, rows, weigh(rows, loss).to(self.wide), unit, smoothing, d_hidden)
+        return losses
+
+    def sweep_hinge(self, hidden: Tensor, hinge: Hinge, d_hidden: Tensor | None) -> Tensor:
+        """Each row's NLL, with the gradients of the hinges' sum."""
+        chunks = self._chunks(hinge.target, hinge.runs)
+        if chunks or hinge.runs is None:
+            return self.sweep(hidden, hinge.target, 0.0, lambda rows, nll: hinge(nll, rows)[1], d_hidden, chunks)
+        # A run may straddle chunks, so whether it is open is known only after a first sweep.
+        nll = self.sweep(hidden, hinge.target, 0.0)
+        is_open = hinge(nll)[1]
+        self.sweep(hidden, torch.where(is_open, hinge.target, SKIP), 0.0, lambda rows, _: is_open[rows], d_hidden)
+        return nll
+
+    def _chunks(self, target: Tensor, runs: Tensor | None = None) -> list[Rows]:
+        """The rows of each chunk, less the skipped ones on the CPU. Empty if runs cannot be kept whole."""
+        live = (target != SKIP).nonzero()[:, 0] if self.on_host else None
+        count = len(target if live is None else live)
+        pieces = -(-count // self.most_rows)
+        if runs is None or pieces <= 1:
+            # Equal chunks, in whole tiles: a small last one would pay for all of d_weight again.
+            size = min(-(-count // (128 * max(pieces, 1))) * 128, self.most_rows)
+            cuts = [*range(0, count, max(size, 1)), count]
+        elif live is None:
+            return []
+        else:
+            runs, cuts = runs[live], [0]
+            while (limit := cuts[-1] + self.most_rows) < count:
+                cuts.append(int(torch.searchsorted(runs, runs[limit])))
+                if cuts[-1] == cuts[-2]:
+                    return []
+            cuts.append(count)
+        spans = itertools.starmap(slice, itertools.pairwise(cuts))
+        return [span if live is None or count == len(target) else live[span] for span in spans]
+
+    def _forward(
+        self, h: Tensor, target: Tensor, smoothing: float, g: Tensor, differentiate: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """Fills g. Returns the losses and, where g is not normalised, what normalises each row."""
+        if self.in_epilogue:
+            loss, unit, target_logit = self.kernels.exp_product(h, self.weight, self.bias, target, smoothing, g)
+            if smoothing:
+                mean_weight, mean_bias = self._vocabulary_means()
+                gap = target_logit - (h * mean_weight).sum(1) - mean_bias
+                loss = torch.where(target == SKIP, 0, loss.add_(gap, alpha=smoothing))
+            return loss, unit
+        self.kernels.product(h, self.weight.T, g)
+        scale = h.new_full((len(h),), headroom(self.dtype), dtype=self.wide) if differentiate else None
+        out = g if differentiate else None
+        return self.kernels.softmax_rows(g, target, smoothing, bias=self.bias, scale=scale, out=out), None
+
+    def _backward(
+        self,
+        g: Tensor,
+        h: Tensor,
+        rows: Rows,
+        weights: Tensor,
+        unit: Tensor | None,
+        smoothing: float,
+        d_hidden: Tensor | None,
+    ) -> None:
+        if self.on_host and not weights.all():
+            kept = _move_to_front(g, weights != 0)
+            g, h, weights = g[: len(kept)], h[kept], weights[kept]
+            rows = kept + rows.start if isinstance(rows, slice) else rows[kept]
+            if not len(kept):
+                return
+        r = (weights if unit is None else weights * unit)[:, None]
+        # The epilogue cannot subtract ε/V from a row before it has the row's sum. That term has rank one.
+        uniform = smoothing * weights[:, None] if smoothing and unit is not None else None
+        if d_hidden is not None:
+            d_h = torch.empty_like(h, dtype=self.wide)
+            self.kernels.product(g, self.weight, d_h)
+            d_h *= r
+            if uniform is not None:
+                d_h.addcmul_(uniform, self._vocabulary_means()[0], value=-1)
+            d_hidden[rows] = d_h.to(d_hidden.dtype)
+        if self._d_weight is not None:
+            weighted = torch.mul(h, r, out=torch.empty_like(h))
+            self.kernels.product(g.T, weighted, self._d_weight, accumulate=self._d_weight_started)
+            self._d_weight_started = True
+            if uniform is not None:
+                self._d_weight.sub_((uniform * h).sum(0), alpha=1 / self.vocabulary)
+        if self._d_bias is not None:
+            self.kernels.product(g.T, r.to(self.dtype), self._d_bias, accumulate=True)
+            if uniform is not None:
+                self._d_bias.sub_(uniform.sum(), alpha=1 / self.vocabulary)
+
+    def _vocabulary_means(self) -> tuple[Tensor, Tensor | float]:
+        if self._means is None:
+            mean_bias = 0.0 if self.bias is None else self.bias.mean(dtype=self.wide)
+            self._means = self.weight.mean(0, dtype=self.wide), mean_bias
+        return self._means
+
+
+def _move_to_front(g: Tensor, keep: Tensor) -> Tensor:
+    """Fills the holes among g's first rows with kept rows from its end. Returns their new order."""
+    count = int(keep.sum())
+    holes, movers = (~keep[:count]).nonzero()[:, 0], keep[count:].nonzero()[:, 0] + count
+    for hole, mover in zip(holes.tolist(), movers.tolist(), strict=True):
+        g[hole] = g[mover]  # row by row: a gathered copy would be a second workspace
+    return torch.arange(count).index_copy_(0, holes, movers)

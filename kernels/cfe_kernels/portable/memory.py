@@ -1,0 +1,42 @@
+"""What a CPU's memory rewards: few page faults, and passes that stay in the cache."""
+
+import ctypes
+import mmap
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGE = 2 << 20
+# Elements in a block: half a megabyte of float32 for each thread, to fit its L2 cache.
+_BLOCK_PER_THREAD = 1 << 17
+# Off the CPU, a block only bounds the float32 temporaries.
+_DEVICE_BLOCK = 1 << 24
+
+
+def on_host(tensor: Tensor) -> bool:
+    """Whether the tensor's values can be read without stalling a device."""
+    return tensor.is_cpu
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The type in which sums of `dtype` are kept."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.empty`, on huge pages where Linux offers them: first touching one is five times cheaper."""
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if tensor.is_cpu and tensor.nbytes >= 4 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        skip = -tensor.data_ptr() % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip)
+        ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+def blocks(tensor: Tensor) -> Iterator[slice]:
+    """Slices of the first axis, each small enough that several passes over it cost about one."""
+    threads = torch.get_num_threads()
+    elements = _BLOCK_PER_THREAD * threads if tensor.is_cpu else _DEVICE_BLOCK
+    step = max(elements // max(tensor.shape[1:].numel(), 1), threads)
+    return (slice(start, start + step) for start in range(0, len(tensor), step))

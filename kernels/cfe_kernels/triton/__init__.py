@@ -1,0 +1,42 @@
+"""The primitives as Triton kernels, for sm_80 and newer. `cfe_kernels.portable` documents each.
+
+Plain products go to cuBLAS and attention to PyTorch's batched products, both through the portable code.
+"""
+
+from torch import Tensor
+
+from cfe_kernels.portable import (
+    allocate,
+    attention_backward,
+    attention_forward,
+    attention_layout,
+    product,
+    scaled,
+)
+from cfe_kernels.triton.dropout import dropout
+from cfe_kernels.triton.exp_product import exp_product, has_exp_product
+from cfe_kernels.triton.loss import chunk_rows, logits_workspace, softmax_rows
+from cfe_kernels.triton.norm import norm_backward, norm_forward
+
+__all__ = [
+    "allocate",
+    "attention_backward",
+    "attention_forward",
+    "attention_layout",
+    "chunk_rows",
+    "dropout",
+    "exp_product",
+    "has_exp_product",
+    "logits_workspace",
+    "norm_backward",
+    "norm_forward",
+    "on_host",
+    "product",
+    "scaled",
+    "softmax_rows",
+]
+
+
+def on_host(tensor: Tensor) -> bool:
+    """Never, even in the interpreter, which thus runs the very code that a GPU does."""
+    return False
