@@ -1,0 +1,1 @@
+"""From text to batches: corpora, vocabularies and the token store."""

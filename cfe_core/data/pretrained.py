@@ -1,0 +1,29 @@
+"""Loading from a hub name or a folder, never running code that came with it."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+
+
+def load_tokenizer(name_or_path: str | Path) -> PreTrainedTokenizerBase:
+    return _load(AutoTokenizer, "a tokenizer", name_or_path)
+
+
+def load_model(auto_class: Any, what: str, name_or_path: str | Path, **options: Any) -> PreTrainedModel:
+    """A model with all its weights: `transformers` would fill missing ones at random, with a warning."""
+    model, report = _load(auto_class, what, name_or_path, output_loading_info=True, **options)
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(
+            f"{name_or_path} is not {what}: it lacks {len(missing)} weights, such as {missing[0]}"
+        )
+    return model
+
+
+def _load(auto_class: Any, what: str, name_or_path: str | Path, **options: Any) -> Any:
+    try:
+        return auto_class.from_pretrained(str(name_or_path), trust_remote_code=False, **options)
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        absent = "" if Path(name_or_path).is_dir() else " (not a folder here)"
+        raise ValueError(f"cannot load {what} from {name_or_path}{absent}: {reason}") from error
