@@ -1,0 +1,216 @@
+"""The token store: sentence pairs as flat little-endian arrays in a folder, memory-mapped when read.
+
+store.json                      {"version": 1, "pairs": n, "fingerprint": ...}
+source.bin, source.offsets      int32 ids; int64 [n + 1], where each sentence starts
+target.bin, target.offsets      the same for the labels
+text.bin, text.offsets          the targets as they were written, in UTF-8
+scores/scores.json              {"teacher": ..., "fingerprint": ..., "grouped": ...}
+scores/nll.bin, starts.bin      float32 and bool, one for each target token
+and the tokenizer's own files
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from cfe_core.data.staging import staged
+from cfe_core.data.vocabulary import Vocabulary
+
+VERSION = 1
+MANIFEST = "store.json"
+SCORES = "scores"
+_COLUMNS = {"source": "<i4", "target": "<i4", "text": "u1"}
+_OFFSET, _NLL, _START = "<i8", "<f4", "?"
+
+
+class Pair(NamedTuple):
+    source: Sequence[int]
+    target: Sequence[int]
+    text: str  # of the target, which a teacher with another tokenizer needs
+
+
+@dataclass(frozen=True, eq=False)
+class Sentences:
+    """Sentences laid end to end: number `i` is `tokens[offsets[i] : offsets[i + 1]]`."""
+
+    tokens: np.ndarray
+    offsets: np.ndarray
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return self.tokens[self.span(index)]
+
+    def span(self, index: int) -> slice:
+        """Where a sentence lies in `tokens`, and in any array aligned with them."""
+        index = range(len(self))[index]
+        return slice(int(self.offsets[index]), int(self.offsets[index + 1]))
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """A teacher's NLL for each target token; +inf leaves a token out of the hinge.
+
+    `starts` is true where a token opens a hinge group, whose NLL is the sum over its tokens.
+    It is None when each token is a group of its own.
+    """
+
+    teacher: str
+    nll: np.ndarray
+    starts: np.ndarray | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    """Prepared pairs, checked once when they are opened."""
+
+    path: Path
+    vocabulary: Vocabulary
+    source: Sentences
+    target: Sentences
+    fingerprint: str  # of the pairs' ids, in order
+    scores: Scores | None
+    _texts: Sentences
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def text(self, index: int) -> str:
+        """A target as it was written."""
+        return self._texts[index].tobytes().decode()
+
+    @classmethod
+    def write(cls, path: str | Path, vocabulary: Vocabulary, chunks: Iterable[Sequence[Pair]]) -> Self:
+        """Stream chunks of pairs into a new store, which replaces whatever is at `path` once it is whole."""
+        path = Path(path).resolve()
+        with staged(path) as folder:
+            count = _write_columns(folder, chunks)
+            vocabulary.save(folder)
+            _write_json(folder / MANIFEST, version=VERSION, pairs=count, fingerprint=_fingerprint(folder))
+        return cls.open(path)
+
+    @classmethod
+    def open(cls, path: str | Path, *, with_scores: bool = True) -> Self:
+        """Map a store, and refuse one that is damaged."""
+        path = Path(path)
+        if not (path / MANIFEST).is_file():
+            raise ValueError(f"{path} is not a folder of prepared data: make one with `cfe prepare`")
+        if (version := _read_json(path / MANIFEST, "version")[0]) != VERSION:
+            raise ValueError(
+                f"{path} has format version {version}, and this cfe-core reads {VERSION}: upgrade it"
+            )
+        count, fingerprint = _read_json(path / MANIFEST, "pairs", "fingerprint")
+        vocabulary = Vocabulary.load(path)
+        source, target, texts = (_read_column(path, name, count) for name in _COLUMNS)
+        for name, side, size in (
+            ("source", source, vocabulary.source_size),
+            ("target", target, vocabulary.target_size),
+        ):
+            if side.tokens.min() < 0 or side.tokens.max() >= size:
+                raise ValueError(f"{path / name}.bin holds ids outside its vocabulary of {size}")
+        if _fingerprint(path) != fingerprint:
+            raise ValueError(f"{path} is damaged: its ids are not those that were written; prepare it again")
+        store = cls(path, vocabulary, source, target, fingerprint, None, texts)
+        return (
+            replace(store, scores=store._read_scores()) if with_scores and (path / SCORES).exists() else store
+        )
+
+    def add_scores(self, scores: Scores) -> Self:
+        """Save `scores` in place of any earlier ones, and return the store with them."""
+        self._check(scores)
+        with staged(self.path / SCORES) as folder:
+            scores.nll.astype(_NLL, copy=False).tofile(folder / "nll.bin")
+            if scores.starts is not None:
+                scores.starts.astype(_START, copy=False).tofile(folder / "starts.bin")
+            grouped = scores.starts is not None
+            _write_json(
+                folder / "scores.json", teacher=scores.teacher, fingerprint=self.fingerprint, grouped=grouped
+            )
+        return replace(self, scores=self._read_scores())
+
+    def _read_scores(self) -> Scores:
+        folder, count = self.path / SCORES, len(self.target.tokens)
+        teacher, fingerprint, grouped = _read_json(
+            folder / "scores.json", "teacher", "fingerprint", "grouped"
+        )
+        if fingerprint != self.fingerprint:
+            raise ValueError(f"the scores in {self.path} were made for other data: run `cfe score` again")
+        starts = _map(folder / "starts.bin", _START, count) if grouped else None
+        scores = Scores(teacher, _map(folder / "nll.bin", _NLL, count), starts)
+        self._check(scores)
+        return scores
+
+    def _check(self, scores: Scores) -> None:
+        shape = self.target.tokens.shape
+        if scores.nll.shape != shape or (scores.starts is not None and scores.starts.shape != shape):
+            raise ValueError(f"{self.path} needs one score for each of its {shape[0]} target tokens")
+        if not scores.nll.min() > -np.inf:
+            raise ValueError(f"the teacher's scores for {self.path} hold NaN or -inf")
+        if scores.starts is not None and not scores.starts[self.target.offsets[:-1]].all():
+            raise ValueError(f"a group of the teacher's scores for {self.path} runs across two sentences")
+
+
+def _write_columns(folder: Path, chunks: Iterable[Sequence[Pair]]) -> int:
+    count, ends = 0, dict.fromkeys(_COLUMNS, 0)
+    with ExitStack() as stack:
+        values = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in _COLUMNS}
+        offsets = {name: stack.enter_context((folder / f"{name}.offsets").open("wb")) for name in _COLUMNS}
+        for file in offsets.values():
+            file.write(np.zeros(1, _OFFSET).tobytes())
+        for chunk in filter(None, chunks):
+            columns = zip(*((pair.source, pair.target, pair.text.encode()) for pair in chunk), strict=True)
+            for (name, dtype), rows in zip(_COLUMNS.items(), columns, strict=True):
+                values[name].write(np.fromiter(chain.from_iterable(rows), dtype).tobytes())
+                row_ends = ends[name] + np.cumsum([len(row) for row in rows])
+                offsets[name].write(row_ends.astype(_OFFSET).tobytes())
+                ends[name] = int(row_ends[-1])
+            count += len(chunk)
+    if count == 0:
+        raise ValueError("a store needs at least one pair")
+    return count
+
+
+def _read_column(folder: Path, name: str, count: int) -> Sentences:
+    offsets = _map(folder / f"{name}.offsets", _OFFSET, count + 1)
+    if offsets[0] != 0 or (offsets[1:] <= offsets[:-1]).any():
+        raise ValueError(f"{folder / name}.offsets is damaged: offsets must start at 0 and increase")
+    return Sentences(_map(folder / f"{name}.bin", _COLUMNS[name], int(offsets[-1])), offsets)
+
+
+def _map(file: Path, dtype: str, count: int) -> np.ndarray:
+    if (size := file.stat().st_size) != (expected := count * np.dtype(dtype).itemsize):
+        raise ValueError(f"{file} has {size:,} bytes where {expected:,} are expected: was it copied whole?")
+    return np.asarray(np.memmap(file, dtype, mode="r"))  # a plain view: the subclass is slow to slice
+
+
+def _fingerprint(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for name in ("source.offsets", "source.bin", "target.offsets", "target.bin"):
+        with (folder / name).open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+def _write_json(file: Path, **fields: object) -> None:
+    file.write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
+
+
+def _read_json(file: Path, *keys: str) -> list[Any]:
+    try:
+        fields = json.loads(file.read_bytes())
+        return [fields[key] for key in keys]
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{file} is damaged: expected JSON with {', '.join(keys)}") from error
