@@ -61,12 +61,7 @@ class Prepared:
     dropped: Counter[str]  # pairs, by reason
 
     def __str__(self) -> str:
-        store = self.store
-        summary = (
-            f"{store.path}: {len(store):,} pairs, {len(store.source.tokens):,} source and "
-            f"{len(store.target.tokens):,} target tokens, {store.vocabulary.target_size:,} pieces"
-        )
-        return f"{summary}\ndropped {_reasons(self.dropped)}" if self.dropped else summary
+        return f"{self.store}\ndropped {_reasons(self.dropped)}" if self.dropped else str(self.store)
 
 
 def prepare(
@@ -119,6 +114,8 @@ def prepare(
 
 def _check_destination(out: Path, inputs: list[Path], overwrite: bool) -> None:
     """Only a store is ever replaced, and one that took a teacher's hours only when asked."""
+    if Path.cwd().is_relative_to(out.resolve()):
+        raise ValueError(f"{out} holds the working directory: choose a folder of its own for --out")
     for file in inputs:
         if file.exists() and not file.is_file():
             raise ValueError(f"{file} is not a regular file, and the input is read more than once")

@@ -3,11 +3,20 @@
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 
 def load_tokenizer(name_or_path: str | Path) -> PreTrainedTokenizerBase:
-    return _load(AutoTokenizer, "a tokenizer", name_or_path)
+    """Given a model without tokenizer files, `transformers` makes up a tokenizer that knows no text."""
+    tokenizer = _load(AutoTokenizer, "a tokenizer", name_or_path)
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # some classes supply a "▁"
+        raise ValueError(f"cannot load a tokenizer from {name_or_path}: it has no tokenizer files")
+    return tokenizer
+
+
+def load_config(name_or_path: str | Path) -> PreTrainedConfig:
+    return _load(AutoConfig, "a model", name_or_path)
 
 
 def load_model(auto_class: Any, what: str, name_or_path: str | Path, **options: Any) -> PreTrainedModel:
@@ -23,7 +32,7 @@ def load_model(auto_class: Any, what: str, name_or_path: str | Path, **options: 
 def _load(auto_class: Any, what: str, name_or_path: str | Path, **options: Any) -> Any:
     try:
         return auto_class.from_pretrained(str(name_or_path), trust_remote_code=False, **options)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, TypeError, SafetensorError) as error:  # TypeError: a file is missing
         reason = str(error).strip().partition("\n")[0]
         absent = "" if Path(name_or_path).is_dir() else " (not a folder here)"
         raise ValueError(f"cannot load {what} from {name_or_path}{absent}: {reason}") from error

@@ -88,6 +88,16 @@ class Store:
     def __len__(self) -> int:
         return len(self.source)
 
+    def __str__(self) -> str:
+        summary = (
+            f"{self.path}: {len(self):,} pairs, {len(self.source.tokens):,} source and "
+            f"{len(self.target.tokens):,} target tokens, {self.vocabulary.target_size:,} pieces"
+        )
+        if self.scores is None:
+            return summary
+        nll = self.scores.nll.sum(where=np.isfinite(self.scores.nll), dtype=np.float64)
+        return f"{summary}\nscored by {self.scores.teacher}: {nll / len(self):.1f} nats a sentence"
+
     def text(self, index: int) -> str:
         """A target as it was written."""
         return self._texts[index].tobytes().decode()
@@ -95,8 +105,7 @@ class Store:
     @classmethod
     def write(cls, path: str | Path, vocabulary: Vocabulary, chunks: Iterable[Sequence[Pair]]) -> Self:
         """Stream chunks of pairs into a new store, which replaces whatever is at `path` once it is whole."""
-        path = Path(path).resolve()
-        with staged(path) as folder:
+        with staged(Path(path)) as folder:
             count = _write_columns(folder, chunks)
             vocabulary.save(folder)
             _write_json(folder / MANIFEST, version=VERSION, pairs=count, fingerprint=_fingerprint(folder))

@@ -4,7 +4,7 @@ import pytest
 import sentencepiece
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import AutoTokenizer, MarianConfig
+from transformers import AutoConfig, AutoTokenizer, MarianConfig
 
 from cfe_core.data.vocabulary import Vocabulary
 from tests.tokenizers import BUILDERS, ENGLISH, GERMAN, LANGUAGES, TEXTS, published, vocabulary
@@ -126,7 +126,10 @@ def test_the_fingerprint_sees_merges_as_well_as_pieces(tmp_path):
     assert Vocabulary.wrap(stock).fingerprint != Vocabulary.wrap(unmerged).fingerprint
 
 
-def test_a_folder_without_a_tokenizer_is_named(tmp_path):
+@pytest.mark.parametrize("model_type", [None, "marian", "gpt2", "llama", "mbart"])
+def test_a_folder_without_a_tokenizer_is_refused(model_type, tmp_path):
+    if model_type:
+        AutoConfig.for_model(model_type).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=f"cannot load a tokenizer from {tmp_path}"):
         Vocabulary.load(tmp_path)
 
@@ -162,7 +165,7 @@ def large():
     return Vocabulary.train([*TEXTS, *(text.replace(" ", "") for text in TEXTS)], 2048)
 
 
-@settings(max_examples=100, derandomize=True, deadline=None)
+@settings(max_examples=100)
 @given(st.lists(st.text(st.characters(categories=["L", "N", "P", "S"], exclude_characters="▁"), min_size=1)))
 def test_a_large_vocabulary_returns_characters_that_it_never_saw(large, words):
     text = unicodedata.normalize("NFC", " ".join([*words, "½ … ﬁ <0x41> </s>"]))

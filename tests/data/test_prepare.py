@@ -1,0 +1,124 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import AutoTokenizer
+
+from cfe_core.data.prepare import Filter, prepare
+from cfe_core.data.store import Scores, Store
+from tests.pretrained import write_lines
+from tests.tokenizers import ENGLISH, GERMAN, published
+
+
+@pytest.fixture(scope="module")
+def lossless(tmp_path_factory):
+    return published("gpt2", tmp_path_factory.mktemp("tokenizers"))
+
+
+def files(folder, sources=GERMAN, targets=ENGLISH, name="train"):
+    return [write_lines(folder / f"{name}.de", sources)], [write_lines(folder / f"{name}.en", targets)]
+
+
+def texts(store):
+    return [(store.vocabulary.source.text(store.source[i]), store.text(i)) for i in range(len(store))]
+
+
+def test_repeated_files_follow_each_other_and_the_store_serves_as_a_tokenizer(tmp_path, monkeypatch):
+    monkeypatch.setattr("cfe_core.data.prepare.CHUNK_PAIRS", 64)
+    first, second = (
+        files(tmp_path, GERMAN[:99], ENGLISH[:99], "a"),
+        files(tmp_path, GERMAN[99:], ENGLISH[99:], "b"),
+    )
+    store = prepare(first[0] + second[0], first[1] + second[1], tmp_path / "train", vocab_size=200).store
+    assert texts(store) == list(zip(GERMAN, ENGLISH, strict=True))
+    assert [list(ids) for ids in store.target] == AutoTokenizer.from_pretrained(store.path)(ENGLISH)[
+        "input_ids"
+    ]
+    valid = prepare(*first, tmp_path / "valid", tokenizer=store.path).store
+    assert valid.vocabulary.fingerprint == store.vocabulary.fingerprint
+
+
+LINE = st.text(
+    st.sampled_from(" \t\r\x85\u2028") | st.characters(codec="utf-8", exclude_characters="\n\ufeff")
+)
+
+
+@settings(max_examples=25)
+@given(st.lists(st.tuples(LINE, LINE)))
+def test_a_pair_is_one_line_of_both_files_or_is_dropped_whole(lossless, tmp_path_factory, pairs):
+    pairs = [(source.rstrip("\r"), target.rstrip("\r")) for source, target in [*pairs, ("Ende", "end")]]
+    folder = tmp_path_factory.mktemp("corpus")
+    prepared = prepare(*files(folder, *zip(*pairs, strict=True)), folder / "data", tokenizer=lossless)
+    expected = [pair for pair in pairs if pair[0].strip() and pair[1].strip()]
+    assert texts(prepared.store) == expected
+    assert prepared.dropped.total() == len(pairs) - len(expected)
+
+
+def test_each_filter_drops_just_past_its_limit_and_says_so(lossless, tmp_path):
+    lengths = [(2, 4), (2, 5), (5, 2), (1, 2), (8, 8), (8, 9), (0, 3)]  # each "#" is a token
+    sides = (["#" * length for length in side] for side in zip(*lengths, strict=True))
+    keep = Filter(min_length=2, max_length=9, max_ratio=2)
+    prepared = prepare(*files(tmp_path, *sides), tmp_path / "data", tokenizer=lossless, keep=keep)
+    assert texts(prepared.store) == [("##", "####"), ("#" * 8, "#" * 8)]
+    assert prepared.dropped == Counter(
+        {"with a length ratio over 2": 2, "under 2 tokens": 1, "over 9 tokens": 1, "with an empty side": 1}
+    )
+
+
+def test_by_default_only_what_cannot_be_trained_on_is_dropped(lossless, tmp_path):
+    corpus = files(tmp_path, ["#", "#", " "], ["#" * 1023, "#" * 1024, "#"])
+    assert list(prepare(*corpus, tmp_path / "data", tokenizer=lossless).store.target.lengths) == [1024]
+
+
+def test_a_sample_is_exact_seeded_in_order_and_spread_over_the_corpus(lossless, tmp_path):
+    def drawn(seed, sample=100):
+        store = prepare(
+            *files(tmp_path), tmp_path / "data", tokenizer=lossless, sample=sample, seed=seed
+        ).store
+        assert all(ENGLISH[GERMAN.index(source)] == target for source, target in texts(store))
+        return [GERMAN.index(source) for source, _ in texts(store)]
+
+    lines = drawn(0)
+    assert lines == sorted(set(lines)) == drawn(0) != drawn(1)
+    assert len(lines) == 100
+    assert abs(np.mean(lines) - 149.5) < 30  # four standard errors
+    assert drawn(0, sample=1000) == list(range(300))
+
+
+def test_nothing_is_written_when_no_pair_is_left(lossless, tmp_path):
+    corpus = files(tmp_path, ["a", ""], ["", "b"])
+    with pytest.raises(ValueError, match="no pair is left: dropped 2 with an empty side"):
+        prepare(*corpus, tmp_path / "data", tokenizer=lossless)
+    assert {file.name for file in tmp_path.iterdir()} == {"train.de", "train.en"}
+
+
+def test_a_surplus_in_one_pair_of_files_is_not_evened_out_by_the_next(tmp_path):
+    first, second = (
+        files(tmp_path, GERMAN[:2], ENGLISH[:3], "a"),
+        files(tmp_path, GERMAN[:3], ENGLISH[:2], "b"),
+    )
+    with pytest.raises(ValueError, match=r"a\.de has 2"):
+        prepare(first[0] + second[0], first[1] + second[1], tmp_path / "data", vocab_size=50)
+
+
+def test_scores_are_replaced_only_when_asked(lossless, tmp_path):
+    corpus, out = files(tmp_path), tmp_path / "data"
+    store = prepare(*corpus, out, tokenizer=lossless).store
+    store.add_scores(Scores("teacher", np.ones(len(store.target.tokens), np.float32)))
+    with pytest.raises(ValueError, match="--overwrite"):
+        prepare(*corpus, out, tokenizer=lossless)
+    assert Store.open(out).scores is not None
+    assert prepare(*corpus, out, tokenizer=out, overwrite=True).store.scores is None
+
+
+def test_other_folders_are_never_replaced(lossless, tmp_path):
+    (tmp_path / "thesis").mkdir()
+    draft = write_lines(tmp_path / "thesis" / "draft.txt", ["..."])
+    with pytest.raises(ValueError, match="is not prepared data"):
+        prepare(*files(tmp_path), draft.parent, tokenizer=lossless, overwrite=True)
+    store = prepare(*files(tmp_path), tmp_path / "data", tokenizer=lossless).store
+    with pytest.raises(ValueError, match="holds the input"):
+        prepare(*files(store.path), store.path, tokenizer=lossless)
+    assert draft.exists()
