@@ -1,0 +1,1 @@
+"""Translating with a trained model, and measuring the translations."""

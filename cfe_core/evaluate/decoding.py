@@ -1,0 +1,117 @@
+"""Translation by `generate`: one line out for each line in, in order."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForSeq2SeqLM, PreTrainedModel
+
+from cfe_core.data.by_length import batches_by_length
+from cfe_core.data.pretrained import load_model
+from cfe_core.data.vocabulary import Vocabulary
+from cfe_core.devices import default_device
+from cfe_core.progress import progress
+
+BATCH_TOKENS = 8192  # source tokens times the beam
+# Where a long line may be cut, best first: after a sentence, at a space, anywhere.
+_BREAKS = (r"(?<=[.!?])\s+|(?<=[。！？])", r"\s+", r"")
+
+
+def load_translator(
+    name_or_path: str | Path,
+    source_lang: str | None = None,
+    target_lang: str | None = None,
+    *,
+    dtype: torch.dtype = torch.float32,
+) -> tuple[PreTrainedModel, Vocabulary]:
+    """An encoder-decoder on the best device, and its vocabulary. A run's folder stands for its best model."""
+    if (best := Path(name_or_path) / "best").is_dir() and not (Path(name_or_path) / "config.json").exists():
+        name_or_path = best
+    model = load_model(AutoModelForSeq2SeqLM, "a translation model", name_or_path, dtype=dtype)
+    return model.to(default_device()), Vocabulary.load(
+        name_or_path, source_lang, target_lang, end_sources=False
+    )
+
+
+def translate(
+    model: PreTrainedModel,
+    vocabulary: Vocabulary,
+    lines: Sequence[str],
+    *,
+    beam: int | None = None,
+    length_penalty: float | None = None,
+) -> list[str]:
+    """Translate with the model's generation config, where the arguments do not override it.
+
+    A blank line gives an empty one. A line that is too long for the model is translated in parts.
+    """
+    if beam is not None and beam < 1:
+        raise ValueError(f"the beam must be at least 1, got {beam}")
+    config = model.generation_config
+    beam = beam or config.num_beams or 1
+    options: dict[str, float] = {"num_beams": beam, "num_return_sequences": 1, **vocabulary.language_options}
+    if length_penalty is not None:
+        options["length_penalty"] = length_penalty
+    # The decoder's first input counts. Where the config sets no limit, `generate` stops after 20 tokens.
+    longest_output = 1 + config.max_new_tokens if config.max_new_tokens else config.max_length or 21
+    longest_input = getattr(model.config, "max_position_embeddings", None) or 1024
+
+    parts = [_parts(line, vocabulary, longest_input) for line in lines]
+    sources = [ids for line in parts for ids in line]
+    line_numbers = [number for number, line in enumerate(parts, start=1) for _ in line]
+    outputs = [""] * len(sources)
+    with progress("translate", total=len(sources)) as bar:
+        for number, line in enumerate(parts, start=1):
+            if len(line) > 1:
+                bar.print(
+                    f"line {number} is over {longest_input} tokens: translating it in {len(line)} parts"
+                )
+        stopped, idle = set(), (vocabulary.pad_id, vocabulary.eos_id)
+        for batch in batches_by_length([len(ids) for ids in sources], BATCH_TOKENS // beam):
+            rows = _generate(model, [sources[index] for index in batch], vocabulary.pad_id, options)
+            for index, row, text in zip(batch, rows, vocabulary.decode(rows), strict=True):
+                outputs[index] = re.sub(r"[\r\n]+", " ", text)
+                if len(row) >= longest_output and row[-2] not in idle:
+                    stopped.add(line_numbers[index])
+            bar.advance(len(batch), tokens=sum(token not in idle for row in rows for token in row[1:]))
+        if stopped:
+            bar.print(
+                f"{len(stopped)} of {len(lines)} translations, first on line {min(stopped)}, stopped at the "
+                f"generation config's limit of {longest_output} tokens"
+            )
+    in_order = iter(outputs)
+    return [" ".join(next(in_order) for _ in line) for line in parts]
+
+
+def _parts(line: str, vocabulary: Vocabulary, limit: int) -> list[list[int]]:
+    """The line's ids, halved until each part fits."""
+    if not line.strip():
+        return []
+    (ids,) = vocabulary.source.encode([line])
+    if len(ids) <= limit or len(line) == 1:
+        return [ids]
+    middle = len(line) / 2
+    for pattern in _BREAKS:
+        # Only in the middle half, which keeps the parts even and the recursion shallow.
+        if breaks := [at for at in re.finditer(pattern, line) if abs(at.start() - middle) <= middle / 2]:
+            break
+    cut = min(breaks, key=lambda at: abs(at.start() - middle))
+    return _parts(line[: cut.start()], vocabulary, limit) + _parts(line[cut.end() :], vocabulary, limit)
+
+
+def _generate(
+    model: PreTrainedModel, sources: list[list[int]], pad_id: int, options: dict[str, float]
+) -> list[list[int]]:
+    padded = pad_sequence([torch.tensor(ids) for ids in sources], True, -1).to(model.device)
+    mask = padded >= 0  # by position: the pad token may also be a real one
+    was_training = model.training
+    try:
+        return (
+            model.eval()
+            .generate(input_ids=padded.where(mask, pad_id), attention_mask=mask.long(), **options)
+            .tolist()
+        )
+    finally:
+        model.train(was_training)
