@@ -1,0 +1,3 @@
+from cfe_core.cli import main
+
+main()

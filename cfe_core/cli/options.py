@@ -1,0 +1,23 @@
+"""Options that several commands take."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import torch
+from typer import Argument, Option
+
+
+class Precision(StrEnum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self.value)
+
+
+Data = Annotated[Path, Argument(help="A folder made by `cfe prepare`.")]
+SourceLang = Annotated[str | None, Option(help="The source language, as a tokenizer with tags names it.")]
+TargetLang = Annotated[str | None, Option(help="The target language, likewise.")]

@@ -1,0 +1,106 @@
+import io
+import json
+import sys
+
+import pytest
+from sacrebleu import corpus_bleu, corpus_chrf
+
+from cfe_core.cli import main
+from cfe_core.data.vocabulary import Vocabulary
+from cfe_core.evaluate.decoding import translate
+from tests.pretrained import language_model, translator, write_lines
+from tests.tokenizers import ENGLISH, GERMAN, published
+
+PREPARE = "prepare --source de --target en --out data"
+
+
+@pytest.fixture
+def cfe(tmp_path, monkeypatch, capsys):
+    """Runs a command in a folder with the files `de` and `en`, and returns its status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+    write_lines(tmp_path / "de", GERMAN[:40])
+    write_lines(tmp_path / "en", ENGLISH[:40])
+
+    def run(command, stdin=b""):
+        # As under a locale that cannot write the text.
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), "ascii"))
+        monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(out := io.BytesIO(), "ascii", write_through=True))
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main(command.split())
+        return stop.value.code, out.getvalue().decode(), capsys.readouterr().err
+
+    return run
+
+
+def test_prepare_score_and_show(cfe, tmp_path):
+    write_lines(tmp_path / "de", [*GERMAN[:39], ""])
+    status, out, _ = cfe(f"{PREPARE} --vocab-size 150")
+    assert status == 0
+    assert "39 pairs" in out
+    assert "dropped 1 with an empty side" in out
+    records = [json.loads(line) for line in cfe("show data --json")[1].splitlines()]
+    assert [(record["source"], record["target"]) for record in records] == [
+        *zip(GERMAN, ENGLISH[:39], strict=False)
+    ]
+
+    language_model(420).save_pretrained(published("gpt2", tmp_path))
+    assert "scored by gpt2" in cfe("score data --teacher gpt2 --dtype bfloat16")[1]
+    record = json.loads(cfe("show data --json --limit 1")[1])
+    assert len(record["teacher_nll"]) == len(record["groups"]) == len(record["target_ids"])
+    assert f"[</s> {record['teacher_nll'][-1]:.1f}]" in cfe("show data --limit 1")[1]
+
+    assert cfe(f"{PREPARE} --vocab-size 150")[0] == 1
+    assert cfe(f"{PREPARE} --vocab-size 150 --overwrite")[0] == 0
+
+
+@pytest.mark.filterwarnings("ignore:Recommended. pip install sacremoses")
+@pytest.mark.parametrize("tokenizer", ["marian-two", "nllb --source-lang deu_Latn --target-lang eng_Latn"])
+def test_show_reads_each_side_with_its_own_vocabulary(cfe, tokenizer, tmp_path):
+    published(tokenizer.split()[0], tmp_path)
+    cfe(f"{PREPARE} --tokenizer {tokenizer}")
+    record = json.loads(cfe("show data --json --limit 1")[1])
+    assert (record["source"], record["target"]) == (GERMAN[0], ENGLISH[0])
+
+
+def test_translate_gives_a_line_for_each_line(cfe, tmp_path):
+    vocabulary = Vocabulary.load(published("learnt", tmp_path))
+    model = translator(vocabulary)
+    model.save_pretrained("run/best")
+    vocabulary.save("run/best")
+    lines = [GERMAN[0], "", "ein\u2028Bäcker\rkauft", GERMAN[1]]
+    status, out, _ = cfe("translate run --beam 3", stdin=("\ufeff" + "\r\n".join(lines)).encode())
+    assert (status, out) == (0, "".join(f"{line}\n" for line in translate(model, vocabulary, lines, beam=3)))
+
+
+def test_evaluate_gives_sacrebleu_scores_for_each_system(cfe, tmp_path):
+    system, second = [line.replace("the", "a") for line in ENGLISH[:40]], [*ENGLISH[:20], *ENGLISH[60:80]]
+    write_lines(tmp_path / "system", system)
+    write_lines(tmp_path / "second", second)
+    command, references = "evaluate system en --reference en --reference second", [ENGLISH[:40], second]
+    ours, perfect = map(json.loads, cfe(f"{command} --json")[1].splitlines())
+    assert ours["bleu"] == corpus_bleu(system, references).score
+    assert ours["chrf"] == corpus_chrf(system, references).score
+    assert (perfect["system"], perfect["bleu"]) == ("en", pytest.approx(100))
+    assert f"{ours['bleu']:.2f}" in cfe(command)[1]
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (PREPARE, "either --vocab-size"),
+        (f"{PREPARE} --vocab-size 99999", "enough for at most"),
+        (f"{PREPARE} --vocab-size 99 --source de", "needs a target file"),
+        (f"{PREPARE} --vocab-size 99 --max-ratio 0.5", "at least 1"),
+        ("prepare --source de --target short --out data --vocab-size 99", "de has 40, short has 1"),
+        ("prepare --source de --target absent --out data --vocab-size 99", "absent: No such file"),
+        ("show .", "not a folder of prepared data"),
+        ("translate .", "cannot load a translation model"),
+        ("evaluate short --reference en", "short has 1, en has 40"),
+    ],
+)
+def test_a_mistake_is_one_line_on_standard_error(cfe, command, message, tmp_path):
+    write_lines(tmp_path / "short", ["one line"])
+    status, out, err = cfe(command)
+    assert (status, out, err.count("\n")) == (1, "", 1)
+    assert message in err
