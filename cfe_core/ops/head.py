@@ -118,17 +118,18 @@ class Head:
         self, h: Tensor, target: Tensor, smoothing: float, g: Tensor, differentiate: bool
     ) -> tuple[Tensor, Tensor | None]:
         """Fills g. Returns the losses and, where g is not normalised, what normalises each row."""
+        t = self.kernels.target_logits(h, self.weight, self.bias, target)
         if self.in_epilogue:
-            loss, unit, target_logit = self.kernels.exp_product(h, self.weight, self.bias, target, smoothing, g)
+            loss, unit = self.kernels.exp_product(h, self.weight, self.bias, target, t, smoothing, g)
             if smoothing:
                 mean_weight, mean_bias = self._vocabulary_means()
-                gap = target_logit - (h * mean_weight).sum(1) - mean_bias
+                gap = t - (h * mean_weight).sum(1) - mean_bias
                 loss = torch.where(target == SKIP, 0, loss.add_(gap, alpha=smoothing))
             return loss, unit
         self.kernels.product(h, self.weight.T, g)
         scale = h.new_full((len(h),), headroom(self.dtype), dtype=self.wide) if differentiate else None
         out = g if differentiate else None
-        return self.kernels.softmax_rows(g, target, smoothing, bias=self.bias, scale=scale, out=out), None
+        return self.kernels.softmax_rows(g, target, smoothing, bias=self.bias, target_logit=t, scale=scale, out=out), None
 
     def _backward(
         self,

@@ -2,7 +2,7 @@
 
 from cfe_kernels.portable.attention import attention_backward, attention_forward, attention_layout
 from cfe_kernels.portable.dropout import dropout
-from cfe_kernels.portable.loss import chunk_rows, has_exp_product, logits_workspace, softmax_rows
+from cfe_kernels.portable.loss import chunk_rows, has_exp_product, logits_workspace, softmax_rows, target_logits
 from cfe_kernels.portable.memory import allocate, on_host
 from cfe_kernels.portable.norm import norm_backward, norm_forward
 from cfe_kernels.portable.product import product, scaled
@@ -22,4 +22,5 @@ __all__ = [
     "product",
     "scaled",
     "softmax_rows",
+    "target_logits",
 ]

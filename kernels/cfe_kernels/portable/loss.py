@@ -28,37 +28,50 @@ def has_exp_product(width: int, dtype: torch.dtype, device: torch.device) -> boo
     return False
 
 
+def target_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> Tensor:
+    """Each row's logit at its target, in float32 or wider. In bfloat16, one of 20 would be 6% off in p.
+
+    A target of V or more gives NaN, and a negative one anything.
+    """
+    column, dtype = target.clamp(0, len(weight) - 1), wide(hidden.dtype)
+    t = weight.index_select(0, column).to(dtype).mul_(hidden).sum(1)
+    return (t if bias is None else t + bias[column].to(dtype)).masked_fill_(target >= len(weight), math.nan)
+
+
 def softmax_rows(
     logits: Tensor,
     target: Tensor,
     smoothing: float,
     *,
     bias: Tensor | None = None,
+    target_logit: Tensor | None = None,
     scale: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """Each row's smoothed NLL and, given `scale` and `out`, its gradient.
 
-    With z = logits + bias, t = z[target], m = max(z), s = Σ exp(z − m) without the target:
+    With z = logits + bias, t = z[target] (or `target_logit`, which then replaces it), m = max(z),
+    and s = Σ exp(z − m) without the target:
 
         loss = (m − t) + log1p(s + expm1(t − m)) + ε·mean(t − z)
         out  = scale·(softmax(z) − (1 − ε)·onehot(target) − ε/V)
 
     Leaving the target out of s keeps both exact when its probability is close to 1.
 
-    logits, out: [rows, V], and may be one tensor; target, scale: [rows]; bias: [V]. A negative
+    logits, out: [rows, V], and may be one tensor; bias: [V]; the rest: [rows]. A negative
     target skips its row, which gives zeros; a target of V or more gives NaN.
     """
     vocabulary, dtype = logits.shape[1], wide(logits.dtype)
     skipped, bad = target < 0, target >= vocabulary
     column = target.clamp(0, vocabulary - 1)[:, None]
-    t = logits.gather(1, column).to(dtype)
-    if bias is not None and on_host(bias) and not bias.any():
-        bias = None  # most translation models carry a bias of zeros
     if bias is not None:
-        bias = bias.to(dtype)
-        t += bias[column]
-    t.masked_fill_(bad[:, None], math.nan)
+        # Most translation models carry a bias of zeros.
+        bias = None if on_host(bias) and not bias.any() else bias.to(dtype)
+    if target_logit is None:
+        t = logits.gather(1, column).to(dtype) + (0 if bias is None else bias[column])
+        t.masked_fill_(bad[:, None], math.nan)
+    else:
+        t = target_logit[:, None]
 
     m, s, shifted_sum = torch.zeros_like(t), torch.zeros_like(t), torch.zeros_like(t)
     if out is not None:
@@ -69,6 +82,7 @@ def softmax_rows(
         z = out[rows] if out is logits and logits.dtype == dtype else logits[rows].to(dtype, copy=True)
         if bias is not None:
             z += bias
+        z.scatter_(1, column[rows], t[rows])
         z -= torch.amax(z, 1, keepdim=True, out=m[rows])
         if smoothing:
             torch.sum(z, 1, keepdim=True, out=shifted_sum[rows])

@@ -15,7 +15,7 @@ from cfe_kernels.portable import (
 )
 from cfe_kernels.triton.dropout import dropout
 from cfe_kernels.triton.exp_product import exp_product, has_exp_product
-from cfe_kernels.triton.loss import chunk_rows, logits_workspace, softmax_rows
+from cfe_kernels.triton.loss import chunk_rows, logits_workspace, softmax_rows, target_logits
 from cfe_kernels.triton.norm import norm_backward, norm_forward
 
 __all__ = [
@@ -34,6 +34,7 @@ __all__ = [
     "product",
     "scaled",
     "softmax_rows",
+    "target_logits",
 ]
 
 

@@ -29,32 +29,6 @@ def has_exp_product(width: int, dtype: torch.dtype, device: torch.device) -> boo
     return dtype == torch.bfloat16 and width <= tiles.card(device).tiles.widest_epilogue
 
 
-@triton.jit
-def _target_logits(
-    hidden: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    targets: tl.tensor,
-    target_logits: tl.tensor,
-    redo: tl.tensor,
-    V: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    target = tl.load(targets + row)
-    column = tl.minimum(tl.maximum(target, 0), V - 1)
-    k = tl.arange(0, BLOCK)
-    h = tl.load(hidden + row * WIDTH + k, mask=k < WIDTH, other=0.0).to(tl.float32)
-    w = tl.load(weight + column * WIDTH + k, mask=k < WIDTH, other=0.0).to(tl.float32)
-    t = tl.sum(h * w)
-    if bias is not None:
-        t += tl.load(bias + column).to(tl.float32)
-    # +inf makes a skipped row all zeros.
-    tl.store(target_logits + row, tl.where(target < 0, float("inf"), t))
-    tl.store(redo + row, (target >= V).to(tl.int32))
-
-
 @triton.jit(do_not_specialize=["rows"])
 def _product(
     hidden: tl.tensor,
@@ -102,7 +76,8 @@ def _product(
 
     if not REDO:
         target = tl.load(targets + safe_row).to(tl.int32)
-        z = tl.exp2(z * _LOG2_E - (tl.load(target_logits + safe_row) * _LOG2_E)[:, None])
+        t = tl.where(target < 0, float("inf"), tl.load(target_logits + safe_row))  # a skipped row is all zeros
+        z = tl.exp2(z * _LOG2_E - (t * _LOG2_E)[:, None])
         z = tl.where(column[None, :] == target[:, None], 0.0, z)
         if V % COLUMNS != 0:
             z = tl.where(column[None, :] < V, z, 0.0)
@@ -118,6 +93,7 @@ def _product(
 def _finish(
     out: tl.tensor,
     targets: tl.tensor,
+    target_logits: tl.tensor,
     partial_sums: tl.tensor,
     redo: tl.tensor,
     nlls: tl.tensor,
@@ -133,7 +109,8 @@ def _finish(
     target = tl.load(targets + row).to(tl.int32)
     out += row * SPAN
     if tl.load(redo + row) != 0:
-        tl.store(nlls + row, softmax_row(out, None, out, target, 1.0, smoothing, False, V, SPAN, BLOCK))
+        t = tl.load(target_logits + row)
+        tl.store(nlls + row, softmax_row(out, None, out, target, t, 1.0, smoothing, False, V, SPAN, BLOCK))
         tl.store(units + row, 1.0)
     else:
         part = tl.arange(0, PARTS_BLOCK)
@@ -144,21 +121,18 @@ def _finish(
 
 
 def exp_product(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, smoothing: float, out: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Fills `out`, a `logits_workspace`, and returns nll, unit and t. Inputs are contiguous and finite
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, t: Tensor, smoothing: float, out: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Fills `out`, a `logits_workspace`, and returns nll and unit. Inputs are contiguous and finite
     in the rows that a negative target skips."""
     (rows, width), vocabulary, device = hidden.shape, len(weight), hidden.device
     choice = tiles.card(device).tiles
     tile_rows, tile_columns, depth = choice.product
     parts = triton.cdiv(vocabulary, tile_columns)
-    nll, unit, t = (torch.empty(rows, dtype=torch.float32, device=device) for _ in range(3))
+    nll, unit = torch.empty_like(t), torch.empty_like(t)
     partial_sums = torch.empty(rows, parts, dtype=torch.float32, device=device)
-    redo = torch.empty(rows, dtype=torch.int32, device=device)
+    redo = torch.zeros(rows, dtype=torch.int32, device=device)
     with torch.cuda.device_of(hidden):
-        _target_logits[(rows,)](
-            hidden, weight, bias, target, t, redo, vocabulary, width, triton.next_power_of_2(width), num_warps=1
-        )
         for again in (False, True):
             _product[(triton.cdiv(rows, tile_rows), parts)](
                 *(hidden, weight, bias, target, t, out, partial_sums, redo, rows),
@@ -173,7 +147,7 @@ def exp_product(
                 num_stages=choice.product_stages,
             )
         _finish[(rows,)](
-            *(out, target, partial_sums, redo, nll, unit, smoothing),
+            *(out, target, t, partial_sums, redo, nll, unit, smoothing),
             V=vocabulary,
             SPAN=padded(vocabulary),
             PARTS=parts,
@@ -181,4 +155,4 @@ def exp_product(
             BLOCK=min(row_block(vocabulary, device), 1024),
             num_warps=2,
         )
-    return nll, unit, t
+    return nll, unit

@@ -35,6 +35,39 @@ def logits_workspace(rows: int, vocabulary: int, dtype: torch.dtype, device: tor
 
 
 @triton.jit
+def _target_logits(
+    hidden: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    targets: tl.tensor,
+    out: tl.tensor,
+    V: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    target = tl.load(targets + row)
+    column = tl.minimum(tl.maximum(target, 0), V - 1)
+    k = tl.arange(0, BLOCK)
+    h = tl.load(hidden + row * WIDTH + k, mask=k < WIDTH, other=0.0).to(tl.float32)
+    w = tl.load(weight + column * WIDTH + k, mask=k < WIDTH, other=0.0).to(tl.float32)
+    t = tl.sum(h * w)
+    if bias is not None:
+        t += tl.load(bias + column).to(tl.float32)
+    tl.store(out + row, tl.where(target < V, t, float("nan")))
+
+
+def target_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> Tensor:
+    out = hidden.new_empty(len(hidden), dtype=torch.float32)
+    block = triton.next_power_of_2(weight.shape[1])
+    with torch.cuda.device_of(hidden):
+        _target_logits[(len(out),)](
+            hidden, weight, bias, target, out, *weight.shape, block, num_warps=min(max(block // 512, 1), 8)
+        )
+    return out
+
+
+@triton.jit
 def log1p(x: tl.tensor) -> tl.tensor:
     # The quotient undoes the rounding of 1 + x.
     u = 1.0 + x
@@ -57,6 +90,7 @@ def softmax_row(
     bias: tl.tensor,
     out: tl.tensor,
     target: tl.tensor,
+    t: tl.tensor,
     scale: tl.tensor,
     smoothing: tl.tensor,
     UNIFORM: tl.constexpr,
@@ -65,15 +99,12 @@ def softmax_row(
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
     """One row, of which SPAN ≥ V columns may be touched. UNIFORM adds the terms ε·mean(t − z) and ε/V."""
-    t = tl.load(logits + target, mask=target < V, other=float("nan")).to(tl.float32)
-    if bias is not None:
-        t += tl.load(bias + target, mask=target < V, other=0.0).to(tl.float32)
     m = tl.maximum(t, -3.0e38)  # finite, or a block of −inf logits would give NaN
     sums = tl.zeros([BLOCK], tl.float32)
     gaps = tl.zeros([BLOCK], tl.float32)
     for start in range(0, V, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        z = _load_logits(logits, bias, columns, V, SPAN)
+        z = tl.where(columns == target, t, _load_logits(logits, bias, columns, V, SPAN))
         highest = tl.maximum(m, tl.max(z))
         sums = sums * tl.exp(m - highest) + tl.where(columns == target, 0.0, tl.exp(z - highest))
         m = highest
@@ -102,6 +133,7 @@ def _softmax_rows(
     bias: tl.tensor,
     out: tl.tensor,
     targets: tl.tensor,
+    target_logit: tl.tensor,
     scales: tl.tensor,
     losses: tl.tensor,
     logits_stride: int,
@@ -120,7 +152,13 @@ def _softmax_rows(
         scale = tl.load(scales + row)
     if target >= 0:
         logits += row * logits_stride
-        tl.store(losses + row, softmax_row(logits, bias, out, target, scale, smoothing, UNIFORM, V, SPAN, BLOCK))
+        if target_logit is not None:
+            t = tl.load(target_logit + row)
+        else:
+            t = tl.load(logits + target, mask=target < V, other=float("nan")).to(tl.float32)
+            if bias is not None:
+                t += tl.load(bias + target, mask=target < V, other=0.0).to(tl.float32)
+        tl.store(losses + row, softmax_row(logits, bias, out, target, t, scale, smoothing, UNIFORM, V, SPAN, BLOCK))
     else:
         tl.store(losses + row, 0.0)
         if out is not None:
@@ -139,6 +177,7 @@ def softmax_rows(
     smoothing: float,
     *,
     bias: Tensor | None = None,
+    target_logit: Tensor | None = None,
     scale: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
@@ -153,6 +192,7 @@ def softmax_rows(
             bias,
             out,
             target,
+            target_logit,
             scale,
             loss,
             logits.stride(0),

@@ -1,0 +1,56 @@
+"""A patched model's loss, from decoder states or from logits."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cfe_core.hf.families import family_of
+from cfe_core.hf.plain import is_plain
+from cfe_core.ops.loss import cfe_hinge, cfe_loss, cross_entropy, linear_cross_entropy
+from cfe_core.packed import IGNORE, PackedPairs
+
+
+class LossSettings(NamedTuple):
+    label_smoothing: float
+    smoothing: str
+    margin: float
+
+    def smoothed(self) -> dict[str, Any]:
+        return {"label_smoothing": self.label_smoothing, "smoothing": self.smoothing, "reduction": "sum"}
+
+
+def sums_from_states(model: Any, settings: LossSettings, states: Tensor, batch: PackedPairs) -> dict[str, Tensor]:
+    """The loss and its detached parts, each summed over the tokens."""
+    head, labels = model.lm_head, batch.labels
+    bias = model.final_logits_bias[0] if family_of(model).logits_bias else None
+    passes = (states,) if batch.teacher_nll is None else states.unflatten(0, (2, len(labels))).unbind()
+    if not is_plain(head):
+        logits = [head(x) if bias is None else head(x) + bias for x in passes]
+        return sums_from_logits(settings, logits, labels, batch.teacher_nll, batch.groups)
+    if head.bias is not None:
+        bias = head.bias if bias is None else bias + head.bias
+    if batch.teacher_nll is None:
+        loss = linear_cross_entropy(states, head.weight, labels, bias=bias, **settings.smoothed())
+        return {"loss": loss, "mle": loss.detach()}
+    options = settings.smoothed() | {"bias": bias, "margin": settings.margin, "groups": batch.groups}
+    parts = cfe_loss(passes[0], passes[1], head.weight, labels, batch.teacher_nll, **options)._asdict()
+    return {"loss": parts.pop("total"), **parts}
+
+
+def sums_from_logits(
+    settings: LossSettings, logits: list[Tensor], labels: Tensor, teacher_nll: Tensor | None, groups: Tensor | None
+) -> dict[str, Tensor]:
+    """The same, from each pass's logits."""
+    mle = cross_entropy(logits[0], labels, **settings.smoothed())
+    if teacher_nll is None:
+        return {"loss": mle, "mle": mle.detach()}
+    hinge = cfe_hinge(logits[1], labels, teacher_nll, margin=settings.margin, groups=groups, reduction="sum")
+    return {"loss": mle + hinge, "mle": mle.detach(), "hinge": hinge.detach()}
+
+
+def per_token(sums: dict[str, Tensor], labels: Tensor, tokens: Tensor | int | None) -> dict[str, Tensor]:
+    """Divides by `tokens`, which a trainer counts over ranks and accumulated batches, or by the labels."""
+    tokens = (labels != IGNORE).sum() if tokens is None else tokens
+    divisor = tokens.to(labels.device).reshape(()).clamp(min=1) if torch.is_tensor(tokens) else max(tokens, 1)
+    return {name: value if name == "open_share" else value / divisor for name, value in sums.items()}

@@ -1,0 +1,68 @@
+"""From a padded batch to a packed one that gives the same loss."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cfe_core.hf.families import family_of
+from cfe_core.ops.checks import check_tensor
+from cfe_core.ops.hinge import number_runs
+from cfe_core.packed import IGNORE, PackedPairs, PackedText
+
+
+def unpad(
+    model: Any,
+    input_ids: Tensor,
+    decoder_input_ids: Tensor,
+    labels: Tensor,
+    attention_mask: Tensor | None = None,
+    decoder_attention_mask: Tensor | None = None,
+    teacher_nll: Tensor | None = None,
+    groups: Tensor | None = None,
+) -> PackedPairs:
+    """Drops the masked source tokens, and the decoder inputs that no label depends on."""
+    check_tensor("input_ids", input_ids, integer=True)
+    if input_ids.dim() != 2 or len(input_ids) != len(labels):
+        raise ValueError(
+            f"input_ids and labels must be [batch, length]; got {list(input_ids.shape)} and {list(labels.shape)}"
+        )
+    check_tensor("decoder_input_ids", decoder_input_ids, labels.shape, integer=True)
+    # The host decides what stays. These copies are the step's only waits for the device.
+    source_kept = _mask("attention_mask", attention_mask, input_ids)
+    visible = _mask("decoder_attention_mask", decoder_attention_mask, labels)
+    counted = labels.cpu() != IGNORE
+    if (counted & ~visible).any():
+        raise ValueError(
+            "decoder_attention_mask hides a position that has a label, which a packed batch cannot "
+            f"express: set that label to {IGNORE}, or leave the mask out"
+        )
+    decoder_kept = visible & (counted.flip(1).cumsum(1).flip(1) > 0)
+
+    source, _ = _pack(model, input_ids, source_kept)
+    decoder, index = _pack(model, decoder_input_ids, decoder_kept)
+    if teacher_nll is not None:
+        check_tensor("teacher_nll", teacher_nll, labels.shape, labels.device)
+        teacher_nll = teacher_nll.take(index)
+    if groups is not None:
+        check_tensor("groups", groups, labels.shape, labels.device, integer=True)
+        groups = number_runs(groups, labels != IGNORE)[index]
+    return PackedPairs.of(source, decoder, labels.take(index), teacher_nll, groups)
+
+
+def _mask(name: str, mask: Tensor | None, ids: Tensor) -> Tensor:
+    if mask is None:
+        return torch.ones(ids.shape, dtype=torch.bool)
+    if mask.shape != ids.shape:
+        raise ValueError(f"{name} must have shape {list(ids.shape)} for a packed step; got {list(mask.shape)}")
+    return mask.cpu().bool()
+
+
+def _pack(model: Any, ids: Tensor, kept: Tensor) -> tuple[PackedText, Tensor]:
+    index = kept.reshape(-1).nonzero()[:, 0].to(ids.device, non_blocking=True)
+    if family_of(model).counts_positions:
+        real = ids != model.config.pad_token_id
+        positions = (real.cumsum(1) * real - 1).take(index)
+    else:
+        positions = index % ids.shape[1]
+    return PackedText(ids.take(index), positions, ids.shape[1], kept.sum(1)), index

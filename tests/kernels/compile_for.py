@@ -1,0 +1,117 @@
+"""Compiles the launches that the ops really make, for a card that is not here: `python -m ... 80`.
+
+Prints a JSON line for each kernel. A stub driver names the target, and meta tensors stand in for data.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+import cfe_kernels.triton as kernels
+from cfe_core.ops.head import Head
+from cfe_kernels.triton import tiles
+
+
+class Driver:
+    def __init__(self, architecture):
+        self.target = GPUTarget("cuda", architecture, 32)
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def empty(*shape, dtype):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def head(dtype, width, vocabulary, rows=3584, biased=True, smoothing=0.1):
+    layer = Head(empty(vocabulary, width, dtype=dtype), empty(vocabulary, dtype=torch.float32) if biased else None, dtype, False, False)
+    layer.sweep(empty(rows, width, dtype=dtype), empty(rows, dtype=torch.int64), smoothing, lambda _, loss: loss)
+
+
+def logits(dtype, rows=3584):
+    z, target = empty(rows, 32000, dtype=dtype), empty(rows, dtype=torch.int64)
+    kernels.softmax_rows(z, target, 0.1)
+    kernels.softmax_rows(z, target, 0.1, scale=empty(rows, dtype=torch.float32), out=torch.empty_like(z))
+
+
+def norm(dtype, residual_dtype, width, p=0.1, rows=3584):
+    x, residual = empty(rows, width, dtype=dtype), empty(2 * rows, width, dtype=residual_dtype)
+    vector, seed = empty(width, dtype=residual_dtype), empty(dtype=torch.int64) if p else None
+    out, *saved = kernels.norm_forward(x, residual, vector if p else None, vector, vector, p, seed, 1e-5)
+    kernels.norm_backward(out, out if p else None, *saved, vector, p, x)
+
+
+def dropout(rows=3584):
+    kernels.dropout(empty(rows, 512, dtype=torch.float32), 0.1, empty(dtype=torch.int64))
+
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+CASES = {
+    "base head": lambda **size: head(BF16, 512, 32000, **size),
+    "base hinge": lambda **size: head(BF16, 512, 32000, biased=False, smoothing=0.0, **size),
+    "odd vocabulary": lambda **size: head(BF16, 1024, 58101, **size),
+    "odd width": lambda **size: head(BF16, 144, 6000, **size),
+    "wide head": lambda **size: head(BF16, 5120, 256206, **size),
+    "float16 head": lambda **size: head(FP16, 512, 50265, **size),
+    "float32 head": lambda **size: head(FP32, 512, 32000, **size),
+    "logits": lambda **size: logits(BF16, **size),
+    "base norm": lambda **size: norm(BF16, FP32, 512, **size),
+    "tiny norm": lambda **size: norm(FP32, FP32, 128, **size),
+    "odd norm": lambda **size: norm(FP16, FP16, 768, p=0.0, **size),
+    "wide norm": lambda **size: norm(BF16, BF16, 4096, **size),
+    "dropout": dropout,
+}
+
+
+def describe(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+    return {
+        "kernel": kernel.name,
+        "shared": kernel.metadata.shared,
+        "threads": 32 * kernel.metadata.num_warps,
+        "registers": int(usage["REG"]),
+        "spilled": int(usage["STACK"]) + int(usage["LOCAL"]),
+        "instructions": sorted(set(re.findall(r"\b(?:ld|st|cp|mma|wgmma|atom|red)\.[\w.:]+", kernel.asm["ptx"]))),
+    }
+
+
+def main(architecture):
+    triton.runtime.driver.set_active(Driver(architecture))
+    tiles.card = lambda device: tiles.Card(tiles.TILES[architecture], 108)
+    compiled, run = {}, JITFunction.run
+
+    def compile_only(self, *args, warmup, **kwargs):
+        kernel = run(self, *args, warmup=True, **kwargs)
+        compiled[kernel.hash] = kernel
+
+    JITFunction.run = compile_only
+    for name, case in CASES.items():
+        compiled.clear()
+        case()
+        first = list(compiled.values())
+        for rows in (1, 777):
+            case(rows=rows)
+        for kernel in first:
+            print(json.dumps({"case": name, "recompiled": len(compiled) - len(first), **describe(kernel)}))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
