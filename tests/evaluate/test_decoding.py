@@ -98,3 +98,13 @@ def test_a_checkpoint_in_half_precision_decodes_in_float32(tmp_path):
     folder = saved("learnt", tmp_path)
     load_translator(folder)[0].bfloat16().save_pretrained(folder)
     assert load_translator(folder)[0].dtype == torch.float32
+
+
+def test_an_end_token_that_also_pads_is_not_masked(tmp_path):
+    ours, masks = vocabulary("gpt2", tmp_path), []
+    model = translator(ours)
+    model.get_encoder().register_forward_pre_hook(
+        lambda _, __, inputs: masks.append(inputs["attention_mask"].tolist()), with_kwargs=True
+    )
+    translate(model, ours, ["###", "#"])
+    assert masks == [[[1, 1, 1, 1], [1, 1, 0, 0]]]
