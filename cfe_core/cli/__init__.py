@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import typer
 
+from cfe_core.cli.demo import demo
 from cfe_core.cli.evaluate import evaluate
 from cfe_core.cli.info import info
 from cfe_core.cli.prepare import prepare
@@ -23,7 +24,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (prepare, show, score, train, translate, evaluate, info):
+for command in (demo, prepare, show, score, train, translate, evaluate, info):
     app.command()(command)
 
 
