@@ -1,5 +1,6 @@
 """Writing a folder so that it appears whole or not at all."""
 
+import glob
 import os
 import shutil
 import tempfile
@@ -28,4 +29,13 @@ def staged(folder: Path) -> Iterator[Path]:
     finally:
         if old.exists() and not folder.exists():  # interrupted between the two renames
             old.rename(folder)
+        shutil.rmtree(scratch)
+
+
+def recover(folder: Path) -> None:
+    """Clear up after a `staged` block whose process was killed, putting back a folder that it had moved."""
+    folder = folder.resolve()
+    for scratch in folder.parent.glob(f".{glob.escape(folder.name)}.partial-*"):
+        if (scratch / "old").exists() and not folder.exists():
+            (scratch / "old").rename(folder)
         shutil.rmtree(scratch)

@@ -38,23 +38,25 @@ class Head:
     ) -> None:
         self.kernels = kernels = backend(weight)
         self.dtype, self.wide = dtype, torch.promote_types(dtype, torch.float32)
-        self.vocabulary, self.width = weight.shape
+        self.vocabulary = len(weight)
         self.device, self.on_host = weight.device, kernels.on_host(weight)
-        if weight.dtype != dtype or not weight.is_contiguous():
-            weight = kernels.allocate(weight.shape, dtype, self.device).copy_(weight)
+        weight = weight.to(dtype).contiguous()
         self.weight, self.bias = weight, None if bias is None else bias.contiguous()
         self.most_rows = kernels.chunk_rows(self.vocabulary, dtype)
-        self.in_epilogue = kernels.has_exp_product(self.width, dtype, self.device)
+        self.in_epilogue = kernels.has_exp_product(weight)
         self._workspace = weight.new_empty(0, self.vocabulary)
         self._means: tuple[Tensor, Tensor | float] | None = None
-        self._d_weight = kernels.allocate(weight.shape, self.wide, self.device) if want_weight else None
+        self._d_weight = torch.empty_like(weight, dtype=self.wide) if want_weight else None
         self._d_weight_started = False
+        self._uniform: list[Tensor] = []  # each chunk's share of what every row of d_weight has yet to lose
         self._d_bias = weight.new_zeros(self.vocabulary, 1, dtype=self.wide) if want_bias else None
 
     def gradients(self) -> tuple[Tensor | None, Tensor | None]:
-        """The weight's and the bias's, times `headroom`."""
+        """The weight's and the bias's, times `headroom`. Call it once, after the last sweep."""
         if self._d_weight is not None and not self._d_weight_started:
             self._d_weight.zero_()
+        if self._d_weight is not None and self._uniform:
+            self._d_weight.sub_(torch.stack(self._uniform).sum(0), alpha=1 / self.vocabulary)
         return self._d_weight, None if self._d_bias is None else self._d_bias[:, 0]
 
     def sweep(
@@ -144,6 +146,7 @@ class Head:
         if self.on_host and not weights.all():
             kept = _move_to_front(g, weights != 0)
             g, h, weights = g[: len(kept)], h[kept], weights[kept]
+            unit = None if unit is None else unit[kept]
             rows = kept + rows.start if isinstance(rows, slice) else rows[kept]
             if not len(kept):
                 return
@@ -162,7 +165,7 @@ class Head:
             self.kernels.product(g.T, weighted, self._d_weight, accumulate=self._d_weight_started)
             self._d_weight_started = True
             if uniform is not None:
-                self._d_weight.sub_((uniform * h).sum(0), alpha=1 / self.vocabulary)
+                self._uniform.append((uniform * h).sum(0))
         if self._d_bias is not None:
             self.kernels.product(g.T, r.to(self.dtype), self._d_bias, accumulate=True)
             if uniform is not None:
@@ -171,7 +174,7 @@ class Head:
     def _vocabulary_means(self) -> tuple[Tensor, Tensor | float]:
         if self._means is None:
             mean_bias = 0.0 if self.bias is None else self.bias.mean(dtype=self.wide)
-            self._means = self.weight.mean(0, dtype=self.wide), mean_bias
+            self._means = self.kernels.column_means(self.weight), mean_bias
         return self._means
 
 

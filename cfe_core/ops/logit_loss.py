@@ -26,10 +26,9 @@ def _(logits: Tensor, target: Tensor, smoothing: float) -> Tensor:
 
 @torch.library.custom_op("cfe::logit_gradients", mutates_args=())
 def _logit_gradients(logits: Tensor, target: Tensor, smoothing: float, d_losses: Tensor) -> Tensor:
-    kernels = backend(logits)
-    out = kernels.allocate(logits.shape, logits.dtype, logits.device)
+    out = logits.new_empty(logits.shape)
     target = torch.where(d_losses == 0, SKIP, target)
-    kernels.softmax_rows(logits, target, smoothing, scale=d_losses.contiguous(), out=out)
+    backend(logits).softmax_rows(logits, target, smoothing, scale=d_losses.contiguous(), out=out)
     return out
 
 

@@ -2,18 +2,20 @@
 
 from cfe_kernels.portable.attention import attention_backward, attention_forward, attention_layout
 from cfe_kernels.portable.dropout import dropout
-from cfe_kernels.portable.loss import chunk_rows, has_exp_product, logits_workspace, softmax_rows, target_logits
-from cfe_kernels.portable.memory import allocate, on_host
+from cfe_kernels.portable.exp_product import exp_product, has_exp_product
+from cfe_kernels.portable.loss import chunk_rows, logits_workspace, softmax_rows, target_logits
+from cfe_kernels.portable.memory import on_host
 from cfe_kernels.portable.norm import norm_backward, norm_forward
-from cfe_kernels.portable.product import product, scaled
+from cfe_kernels.portable.product import column_means, product, scaled
 
 __all__ = [
-    "allocate",
     "attention_backward",
     "attention_forward",
     "attention_layout",
     "chunk_rows",
+    "column_means",
     "dropout",
+    "exp_product",
     "has_exp_product",
     "logits_workspace",
     "norm_backward",

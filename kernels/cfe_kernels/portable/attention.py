@@ -3,8 +3,8 @@
     out = dropout(softmax(scale·q·kᵀ))·v   within each segment
 
 q: [rows, heads, head_dim]; k, v: [key rows, a divisor of heads, head_dim]. Segments are gathered into
-padded buckets, where each place is a *slot*. Arithmetic is in float32 or wider. The backward pass
-recomputes the probabilities, a tile of queries at a time, so memory is linear in a segment's length.
+padded buckets, where each place is a *slot*. Scores and softmax are in float32 or wider. The backward
+pass recomputes the probabilities, a tile of queries at a time, so memory is linear in a segment's length.
 """
 
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from cfe_kernels.portable.memory import wide
 
 _STEP = 16  # sentences share a bucket when their lengths round up to one multiple of this
 _TILE = 128  # queries whose scores are held at once
-_BUCKET_SCORES = 1 << 17  # for each head and tile; larger buckets are split
+_BUCKET_SCORES = 1 << 16  # for each head and tile; larger buckets are split
 
 
 class Layout(NamedTuple):
@@ -87,7 +87,8 @@ class _Bucket:
         dense = x.index_select(0, rows).unflatten(0, (self.segments, -1)).transpose(1, 2)
         if x.shape[1] != self.heads:
             dense = dense.repeat_interleave(self.heads // x.shape[1], 1)
-        return dense.to(wide(x.dtype), memory_format=torch.contiguous_format).flatten(0, 1)
+        dtype = x.dtype if x.dtype == torch.bfloat16 else wide(x.dtype)
+        return dense.to(dtype, memory_format=torch.contiguous_format).flatten(0, 1)
 
     def scatter(self, dense: Tensor, slots: Tensor) -> None:
         heads = slots.shape[1]
@@ -96,6 +97,7 @@ class _Bucket:
         slots.unflatten(0, (self.segments, -1)).copy_(dense.unflatten(0, (-1, heads)).transpose(1, 2))
 
     def probabilities(self, q: Tensor, k: Tensor, scale: float) -> Iterator[tuple[slice, Tensor]]:
+        q, k = q.to(wide(q.dtype)), k.to(wide(k.dtype))
         columns = torch.arange(k.shape[1], device=k.device)
         for start in range(0, q.shape[1], _TILE):
             tile = slice(start, start + _TILE)
@@ -138,7 +140,7 @@ def attention_forward(
         for _, weights in bucket.probabilities(bucket.gather(q, bucket.q_rows), keys, scale):
             if masks:
                 weights.mul_(masks.draw(weights.shape)).mul_(keep_scale(p))
-            tiles.append(torch.bmm(weights, values))
+            tiles.append(torch.bmm(weights.to(values.dtype), values))
         bucket.scatter(_join(tiles), out[bucket.queries])
     return out.index_select(0, layout.q_slots)
 
@@ -163,11 +165,12 @@ def attention_backward(
         upstream.unflatten(0, (bucket.segments, -1)).mul_(bucket.visible.clamp(max=1).to(keys.dtype))
         d_queries, d_keys, d_values = [], keys.new_empty(keys.shape), values.new_empty(values.shape)
         for tile, probabilities in bucket.probabilities(queries, keys, scale):
-            weights, d_weights = probabilities, torch.bmm(upstream[:, tile], values.mT)
+            weights, d_weights = probabilities, torch.bmm(upstream[:, tile], values.mT).to(probabilities.dtype)
             if masks:
                 noise = masks.draw(weights.shape).to(weights.dtype).mul_(keep_scale(p))
                 weights, d_weights = weights * noise, d_weights.mul_(noise)
             d_scores = torch._softmax_backward_data(d_weights, probabilities, -1, weights.dtype).mul_(scale)
+            weights, d_scores = weights.to(keys.dtype), d_scores.to(keys.dtype)
             beta = int(tile.start > 0)
             d_values.baddbmm_(weights.mT, upstream[:, tile], beta=beta)
             d_keys.baddbmm_(d_scores.mT, queries[:, tile], beta=beta)

@@ -5,12 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from cfe_kernels.portable.memory import allocate, blocks, on_host, wide
+from cfe_kernels.portable.memory import blocks, on_host, wide
 
-_WORKSPACE_BYTES = 128 << 20
+# The C library reuses blocks of up to this size. A larger one costs a page fault for each page, every call.
+_WORKSPACE_BYTES = 32_000 << 10
 # With fewer rows in a chunk, re-reading the weight gradient would rival the products.
-_FEWEST_ROWS = 1024
-_LOG2_E = math.log2(math.e)
+_FEWEST_ROWS = 512
+LOG2_E = math.log2(math.e)
 
 
 def chunk_rows(vocabulary: int, dtype: torch.dtype) -> int:
@@ -20,12 +21,17 @@ def chunk_rows(vocabulary: int, dtype: torch.dtype) -> int:
 
 def logits_workspace(rows: int, vocabulary: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Room for [rows, vocabulary] logits, laid out as this back end's kernels like it."""
-    return allocate((rows, vocabulary), dtype, device)
+    return torch.empty(rows, vocabulary, dtype=dtype, device=device)
 
 
-def has_exp_product(width: int, dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether `exp_product` should replace the product and `softmax_rows`. A library has no epilogue."""
-    return False
+def effective_bias(bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """None for the bias of zeros that most translation models carry."""
+    return None if bias is None or (on_host(bias) and not bias.any()) else bias.to(dtype)
+
+
+def set_columns(matrix: Tensor, columns: Tensor, values: Tensor) -> None:
+    """One element of each row. `scatter_` would copy all of a 16-bit matrix to float32."""
+    matrix[torch.arange(len(matrix), device=matrix.device), columns] = values.to(matrix.dtype)
 
 
 def target_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> Tensor:
@@ -64,9 +70,7 @@ def softmax_rows(
     vocabulary, dtype = logits.shape[1], wide(logits.dtype)
     skipped, bad = target < 0, target >= vocabulary
     column = target.clamp(0, vocabulary - 1)[:, None]
-    if bias is not None:
-        # Most translation models carry a bias of zeros.
-        bias = None if on_host(bias) and not bias.any() else bias.to(dtype)
+    bias = effective_bias(bias, dtype)
     if target_logit is None:
         t = logits.gather(1, column).to(dtype) + (0 if bias is None else bias[column])
         t.masked_fill_(bad[:, None], math.nan)
@@ -86,7 +90,7 @@ def softmax_rows(
         z -= torch.amax(z, 1, keepdim=True, out=m[rows])
         if smoothing:
             torch.sum(z, 1, keepdim=True, out=shifted_sum[rows])
-        z.mul_(_LOG2_E).exp2_()  # on some CPUs exp is three times slower than both of these
+        z.mul_(LOG2_E).exp2_()  # on some CPUs exp is three times slower than both of these
         target_share = z.gather(1, column[rows])
         total = torch.sum(z.scatter_(1, column[rows], 0), 1, keepdim=True, out=s[rows]) + target_share
         if out is not None and scale is not None:
@@ -101,7 +105,7 @@ def softmax_rows(
         loss += smoothing * (gap - shifted_sum / vocabulary)
     if out is not None and scale is not None:
         at_target = scale * (smoothing - s / (s + gap.exp())) + floor
-        out.scatter_(1, column, at_target.to(out.dtype))
+        set_columns(out, column[:, 0], at_target[:, 0])
         if on_host(out):
             out.index_fill_(0, skipped.nonzero()[:, 0], 0)
         else:

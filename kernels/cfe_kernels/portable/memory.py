@@ -1,13 +1,10 @@
-"""What a CPU's memory rewards: few page faults, and passes that stay in the cache."""
+"""Where a tensor lives, and how to pass over it without leaving the cache."""
 
-import ctypes
-import mmap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-_HUGE_PAGE = 2 << 20
 # Elements in a block: half a megabyte of float32 for each thread, to fit its L2 cache.
 _BLOCK_PER_THREAD = 1 << 17
 # Off the CPU, a block only bounds the float32 temporaries.
@@ -22,16 +19,6 @@ def on_host(tensor: Tensor) -> bool:
 def wide(dtype: torch.dtype) -> torch.dtype:
     """The type in which sums of `dtype` are kept."""
     return torch.promote_types(dtype, torch.float32)
-
-
-def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`torch.empty`, on huge pages where Linux offers them: first touching one is five times cheaper."""
-    tensor = torch.empty(shape, dtype=dtype, device=device)
-    if tensor.is_cpu and tensor.nbytes >= 4 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        skip = -tensor.data_ptr() % mmap.PAGESIZE
-        start, size = ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip)
-        ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
-    return tensor
 
 
 def blocks(tensor: Tensor) -> Iterator[slice]:

@@ -3,36 +3,36 @@
 import torch
 from torch import Tensor
 
-from cfe_kernels.portable.memory import allocate, blocks
+from cfe_kernels.portable.memory import blocks
+
+_PARTIAL_ELEMENTS = 1 << 21  # a partial product is added while it is still in the cache
 
 
 def product(a: Tensor, b: Tensor, out: Tensor, *, accumulate: bool = False) -> None:
     """out = a @ b, or out += a @ b. `out` has the operands' type or, beside 16-bit ones, float32."""
-    beta = int(accumulate)
-    if a.dtype == torch.float16 and not a.is_cuda:
-        # The float32 result may be far past float16's range, and few CPUs multiply in float16.
-        _store(a.float() @ b.float(), out, accumulate)
-    elif out.dtype == a.dtype:
-        torch.addmm(out, a, b, beta=beta, out=out)
+    if out.dtype == a.dtype and (a.is_cuda or a.dtype != torch.float16):
+        torch.addmm(out, a, b, beta=int(accumulate), out=out)
     elif a.is_cuda:
-        torch.addmm(out, a, b, out.dtype, beta=beta, out=out)
+        torch.addmm(out, a, b, out.dtype, beta=int(accumulate), out=out)
     else:
-        # The CPU has no product with a wider result, so each partial product is rounded once.
-        _store(torch.mm(a, b, out=allocate(out.shape, a.dtype, a.device)), out, accumulate)
+        # The CPU has no product with a wider result, so each partial product is rounded once. float16
+        # would overflow there, and few CPUs multiply in it.
+        dtype = torch.float32 if a.dtype == torch.float16 else a.dtype
+        b, step = b.to(dtype), max(_PARTIAL_ELEMENTS // b.shape[1], 512)
+        for left, rows in zip(a.split(step), out.split(step), strict=True):
+            (rows.add_ if accumulate else rows.copy_)(left.to(dtype) @ b)
 
 
-def _store(result: Tensor, out: Tensor, accumulate: bool) -> None:
-    if accumulate:
-        # Adding across types converts the whole operand first.
-        for rows in blocks(out):
-            out[rows].add_(result[rows])
-    else:
-        out.copy_(result)
+def column_means(matrix: Tensor) -> Tensor:
+    """The mean row, in float32."""
+    if not matrix.is_cpu:
+        return matrix.mean(0, dtype=torch.float32)
+    return torch.stack([matrix[rows].float().sum(0) for rows in blocks(matrix)]).sum(0) / len(matrix)
 
 
 def scaled(tensor: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     """A new tensor of `dtype`: the product with a 0-dimensional factor, rounded once."""
-    out = allocate(tensor.shape, dtype, tensor.device)
+    out = tensor.new_empty(tensor.shape, dtype=dtype)
     factor = factor.reshape(1)  # with a dimension, its type counts in the promotion
     for rows in blocks(tensor) if tensor.is_cpu else [slice(None)]:
         torch.mul(tensor[rows], factor, out=out[rows])

@@ -6,10 +6,10 @@ Plain products go to cuBLAS and attention to PyTorch's batched products, both th
 from torch import Tensor
 
 from cfe_kernels.portable import (
-    allocate,
     attention_backward,
     attention_forward,
     attention_layout,
+    column_means,
     product,
     scaled,
 )
@@ -19,11 +19,11 @@ from cfe_kernels.triton.loss import chunk_rows, logits_workspace, softmax_rows, 
 from cfe_kernels.triton.norm import norm_backward, norm_forward
 
 __all__ = [
-    "allocate",
     "attention_backward",
     "attention_forward",
     "attention_layout",
     "chunk_rows",
+    "column_means",
     "dropout",
     "exp_product",
     "has_exp_product",

@@ -16,17 +16,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from cfe_kernels.portable.exp_product import LARGEST_SUM
+from cfe_kernels.portable.loss import LOG2_E
 from cfe_kernels.triton import tiles
 from cfe_kernels.triton.loss import log1p, padded, row_block, softmax_row
 
-# e⁴⁰. From about e⁷⁰ on, hidden/Z underflows and the weight's gradient suffers.
-_LARGEST_SUM = tl.constexpr(2.35e17)
-_LOG2_E = tl.constexpr(1.4426950408889634)
+_LARGEST_SUM, _LOG2_E = tl.constexpr(LARGEST_SUM), tl.constexpr(LOG2_E)
 
 
-def has_exp_product(width: int, dtype: torch.dtype, device: torch.device) -> bool:
-    """float16 lacks the range, and float32 products are too slow for the row kernel to matter."""
-    return dtype == torch.bfloat16 and width <= tiles.card(device).tiles.widest_epilogue
+def has_exp_product(weight: Tensor) -> bool:
+    return weight.dtype == torch.bfloat16 and weight.shape[1] <= tiles.card(weight.device).tiles.widest_epilogue
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -123,8 +122,6 @@ def _finish(
 def exp_product(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, t: Tensor, smoothing: float, out: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Fills `out`, a `logits_workspace`, and returns nll and unit. Inputs are contiguous and finite
-    in the rows that a negative target skips."""
     (rows, width), vocabulary, device = hidden.shape, len(weight), hidden.device
     choice = tiles.card(device).tiles
     tile_rows, tile_columns, depth = choice.product

@@ -1,0 +1,71 @@
+"""Other implementations of the output layer's loss, as `loss(hidden, weight, target, smoothing, reduction)`."""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+
+
+def eager(hidden, weight, target, smoothing, reduction):
+    return F.cross_entropy(F.linear(hidden, weight), target, label_smoothing=smoothing, reduction=reduction)
+
+
+def torch_chunked(hidden, weight, target, smoothing, reduction, rows=None):
+    options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=rows)
+    return F.linear_cross_entropy(
+        hidden, weight, target, label_smoothing=smoothing, reduction=reduction, options=options
+    )
+
+
+def liger(hidden, weight, target, smoothing, reduction, rows=None):
+    from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
+
+    # Its chunks hold this multiple of the hidden states' size, which by default makes them tiny.
+    multiple = 1 if rows is None else -(-rows * len(weight) // hidden.numel())
+    return liger_fused_linear_cross_entropy(
+        hidden, weight, target, label_smoothing=smoothing, reduction=reduction, chunk_mem_const=multiple
+    )
+
+
+def cut(hidden, weight, target, smoothing, reduction, filter_eps="high"):
+    from cut_cross_entropy import linear_cross_entropy
+
+    loss = linear_cross_entropy(hidden, weight, target, reduction=reduction, filter_eps=filter_eps)
+    if not smoothing:
+        return loss
+    # It has no smoothing, but that term needs no logits.
+    gaps = (hidden * (weight[target] - weight.mean(0))).sum(1, dtype=torch.float32)
+    return loss + smoothing * (gaps if reduction == "none" else gaps.mean())
+
+
+def quack(hidden, weight, target, smoothing, reduction):
+    from quack.linear_cross_entropy import chunked_linear_cross_entropy
+
+    if smoothing or reduction == "none":
+        raise NotImplementedError("it has neither smoothing nor a loss for each token")
+    return chunked_linear_cross_entropy(hidden, weight, target, reduction=reduction)
+
+
+ANYWHERE = {
+    "eager": eager,
+    "F.linear_cross_entropy": torch_chunked,
+    "F.linear_cross_entropy, 1,024 rows": functools.partial(torch_chunked, rows=1024),
+}
+ON_A_GPU = {
+    "Liger": liger,
+    "Liger, 4,096 rows": functools.partial(liger, rows=4096),
+    "Cut Cross-Entropy, approximate": cut,
+    "Cut Cross-Entropy, exact": functools.partial(cut, filter_eps=None),
+    "quack": quack,
+}
+COMPILER_OPTIONS = {"compiled": {}, "compiled, auto chunker": {"auto_chunker.enable": True}}
+
+
+def builders(device, objective, run):
+    """For `race`: `run(objective(loss))` for each peer's loss, and for the compiled eager one."""
+    losses = ANYWHERE | (ON_A_GPU if device.type == "cuda" else {})
+    plain = {name: lambda loss=loss: run(objective(loss)) for name, loss in losses.items()}
+    return plain | {
+        name: lambda options=options: run(torch.compile(objective(eager), dynamic=False, options=options))
+        for name, options in COMPILER_OPTIONS.items()
+    }

@@ -1,0 +1,129 @@
+"""The losses, forward and backward, beside their peers and their floor: the bare matrix products."""
+
+import functools
+import multiprocessing
+import re
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+import cfe_core as cfe
+from bench import peers
+from cfe_core.devices import default_device, fastest_dtype
+
+DEVICE = default_device()
+GPU = DEVICE.type == "cuda"
+DTYPE = fastest_dtype(DEVICE)
+HEADS = (
+    [(4096, 512, 32000), (4096, 1024, 58101), (4096, 2048, 256000), (4096, 4096, 128256), (4096, 5120, 32000)]
+    if GPU
+    else [(2048, 512, 32000), (200, 512, 32000), (1500, 1024, 58101), (512, 512, 256000), (512, 5120, 32000)]
+)
+
+
+def problem(tokens, width, vocabulary, passes=1, dtype=DTYPE):
+    """Each pass's hidden states and then the weight; and the targets."""
+    hidden = [torch.randn(tokens, width, device=DEVICE, dtype=dtype) for _ in range(passes)]
+    weight = torch.randn(vocabulary, width, device=DEVICE, dtype=dtype) * width**-0.5
+    return [x.requires_grad_() for x in (*hidden, weight)], torch.randint(vocabulary, (tokens,), device=DEVICE)
+
+
+def with_gradients(leaves, function):
+    def work():
+        loss = function(*leaves)
+        return loss.detach(), *torch.autograd.grad(loss, leaves)
+
+    return work
+
+
+def floor(hidden, weight, *open_rows):
+    """For each pass, the logits of all rows and the two gradient products of its open ones."""
+    hidden, weight = hidden.detach(), weight.detach()
+    logits = hidden @ weight.T
+    d_hidden, d_weight = torch.empty_like(hidden), torch.empty_like(weight)
+
+    def work():
+        for rows in open_rows:
+            torch.mm(hidden, weight.T, out=logits)
+            torch.mm(logits[:rows], weight, out=d_hidden[:rows])
+            torch.mm(logits[:rows].T, hidden[:rows], out=d_weight)
+
+    return work
+
+
+def check(name, results, ours):
+    for theirs, expected in zip(results or (), ours, strict=name != "floor"):
+        error = (theirs.float() - expected.float()).norm() / expected.float().norm()
+        assert error < (0.2 if "approximate" in name else 0.03), f"{name} computes something else"
+
+
+@pytest.mark.parametrize("sizes", HEADS, ids=lambda sizes: "x".join(map(str, sizes)))
+def test_linear_cross_entropy(race, tiny, sizes):
+    leaves, target = problem(*((32, 16, 100) if tiny else sizes))
+    run = functools.partial(with_gradients, leaves)
+    rivals = peers.builders(DEVICE, lambda loss: lambda h, w: loss(h, w, target, 0.0, "mean"), run)
+    rivals["floor"] = lambda: floor(*leaves, len(target))
+    race(run(lambda h, w: cfe.linear_cross_entropy(h, w, target)), rivals, check, rounds=5)
+
+
+@pytest.mark.parametrize("hinge", ["tokens", "groups"])
+def test_cfe_loss(race, tiny, hinge):
+    leaves, target = problem(*((32, 16, 100) if tiny else (3584 if GPU else 2048, 512, 32000)), passes=2)
+    tokens = len(target)
+    # Groups of 1.5 tokens, as between two real tokenizers. Every other hinge is closed.
+    ids = torch.arange(tokens, device=DEVICE) * 2 // 3 if hinge == "groups" else torch.arange(tokens, device=DEVICE)
+    is_open = (torch.randperm(tokens, device=DEVICE) % 2 == 0)[ids]
+    teacher = torch.where(is_open, 1.0, 40.0)
+    groups = ids if hinge == "groups" else None
+    real = torch.bincount(ids, minlength=tokens) > 0
+
+    def objective(loss):
+        def total(hidden, fluency_hidden, weight):
+            gaps = loss(fluency_hidden, weight, target, 0.0, "none") - teacher
+            if groups is not None:
+                gaps = torch.zeros_like(gaps).index_add(0, groups, gaps)
+            return loss(hidden, weight, target, 0.1, "mean") + ((0.1 + gaps).relu() * real).mean()
+
+        return total
+
+    run = functools.partial(with_gradients, leaves)
+    rivals = peers.builders(DEVICE, objective, run)
+    rivals["floor"] = lambda: floor(*leaves[1:], tokens, int(is_open.sum()))
+    race(run(lambda h, f, w: cfe.cfe_loss(h, f, w, target, teacher, groups=groups).total), rivals, check)
+
+
+def workspace_bytes(name, tokens, width, vocabulary):
+    """The peak memory of a loss and its backward pass, beyond the inputs and their gradients."""
+
+    def prepare(*sizes):
+        leaves, target = problem(*sizes)
+        loss = cfe.linear_cross_entropy if name == "ours" else lambda *x: peers.eager(*x, 0.0, "mean")
+        return with_gradients(leaves, lambda h, w: loss(h, w, target))
+
+    def resident(field):
+        return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    prepare(8, width, 64)()  # loads the libraries
+    work = prepare(tokens, width, vocabulary)
+    if GPU:
+        torch.cuda.reset_peak_memory_stats()
+    else:
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = torch.cuda.memory_allocated() if GPU else resident("VmRSS")
+    gradients = sum(x.nbytes for x in work())
+    return (torch.cuda.max_memory_allocated() if GPU else resident("VmHWM")) - before - gradients
+
+
+@pytest.mark.skipif(not GPU and not Path("/proc/self/clear_refs").exists(), reason="needs Linux's peak memory")
+def test_workspace(benchmark, report, tiny):
+    tokens, *head = (64, 16, 100) if tiny else (16384, 512, 32000)
+    cases = {"ours": ("ours", tokens), "ours, a quarter of the tokens": ("ours", tokens // 4), "eager": ("eager", tokens)}
+
+    def measure():
+        # A process for each, since freed memory stays resident.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+            return {name: pool.submit(workspace_bytes, *case, *head).result() / 2**20 for name, case in cases.items()}
+
+    report("MiB", benchmark.pedantic(measure))

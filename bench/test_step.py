@@ -1,0 +1,94 @@
+"""The whole CFE training step of Transformer base: forward, backward and the optimiser."""
+
+import copy
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+
+from cfe_core.data.batches import Batches
+from cfe_core.data.store import Scores, Sentences
+from cfe_core.demo.comparison import our_step, padded, stock_loss, stock_step
+from cfe_core.devices import default_device, fastest_dtype
+from cfe_core.hf import patch
+from cfe_core.train.models import transformer
+from cfe_core.train.recipe import Recipe
+
+DEVICE = default_device()
+GPU = DEVICE.type == "cuda"
+FASTEST = str(fastest_dtype(DEVICE)).removeprefix("torch.")
+CASES = (
+    [("no padding", 3584, FASTEST), ("random", 3584, FASTEST), ("no padding", 16384, FASTEST)]
+    if GPU
+    else [("no padding", 2048, FASTEST), ("random", 2048, FASTEST), ("no padding", 2048, "float32")]
+)
+
+
+def corpus(kind, tokens, vocabulary):
+    """Random ids. Random lengths are log-normal, as those of news are: median 26, σ 0.5, the sides close."""
+    generator, count = np.random.default_rng(0), tokens // 8
+    lengths = np.full((2, count), 32)
+    if kind == "random":
+        spread = generator.normal(0, 0.5, count) + generator.normal(0, 0.09, (2, count))
+        lengths = np.ceil(26 * np.exp(spread)).astype(int)
+    source, target = (Sentences(generator.integers(3, vocabulary, x.sum()), np.cumsum([0, *x])) for x in lengths)
+    # Half of the hinges are closed.
+    nll = generator.choice(np.float32([1, 40]), len(target.tokens))
+    return Batches(source, target, tokens, 2, Scores("random", nll))
+
+
+def floor(model, batch, dtype):
+    """The step's matrix products alone, each with its two gradients, less those of the closed hinges."""
+    source, target = len(batch.source.ids), len(batch.labels)
+    shapes = [(model.lm_head.weight.shape, 2 * target, target + int((batch.teacher_nll < 10).sum()))]
+    for name, module in model.model.named_modules():
+        if isinstance(module, torch.nn.Linear):
+            reads_source = name.startswith("encoder") or name.endswith(("encoder_attn.k_proj", "encoder_attn.v_proj"))
+            rows = source if reads_source else target if "encoder_attn" in name else 2 * target
+            shapes.append((module.weight.shape, rows, rows))
+    operands = {}
+    for case in set(shapes):
+        (outputs, inputs), rows, _ = case
+        sizes = (rows, inputs), (outputs, inputs), (rows, outputs)
+        operands[case] = [torch.randn(size, device=DEVICE, dtype=dtype) for size in sizes * 2]
+
+    def work():
+        for case in shapes:
+            (x, weight, d_y, d_x, d_weight, y), rows = operands[case], case[2]
+            torch.mm(x, weight.T, out=y)
+            torch.mm(d_y[:rows], weight, out=d_x[:rows])
+            torch.mm(d_y[:rows].T, x[:rows], out=d_weight)
+
+    return work
+
+
+@pytest.mark.parametrize(("kind", "tokens", "precision"), list(dict.fromkeys(CASES)))
+def test_cfe_step(race, tiny, kind, tokens, precision):
+    recipe, vocabulary = Recipe(precision=precision, positions=256), 32000
+    if tiny:
+        recipe, vocabulary, tokens = dataclasses.replace(recipe, width=32, layers=1, feed_forward=32), 100, 128
+    model = transformer(recipe, vocabulary, pad_token_id=1, eos_token_id=2, decoder_start_token_id=2).to(DEVICE)
+    data = corpus(kind, tokens, vocabulary)
+    pairs = data.epoch()[0]
+    batch = padded(data, pairs, model)
+    one_pass = {name: x for name, x in batch.items() if name != "teacher_nll"}
+
+    def patched():
+        twin = patch(copy.deepcopy(model), label_smoothing=recipe.label_smoothing)
+        return stock_step(twin, recipe, batch, lambda model, _, **batch: model(**batch).loss)
+
+    def check(name, loss, ours):
+        if name not in ("floor", "stock, one pass without CFE"):
+            assert loss.item() == pytest.approx(ours.item(), rel=0.1 if tiny else 0.01)  # each draws its own dropout
+
+    rivals = {
+        "patched model in a plain loop": patched,
+        "stock": lambda: stock_step(model, recipe, batch),
+        "stock, one pass without CFE": lambda: stock_step(model, recipe, one_pass),
+        "floor": lambda: floor(model, data.load(pairs, DEVICE), getattr(torch, precision)),
+    }
+    if GPU and kind == "no padding":
+        compiled = torch.compile(stock_loss, mode="reduce-overhead")
+        rivals["stock, compiled with CUDA graphs"] = lambda: stock_step(model, recipe, batch, compiled)
+    race(our_step(model, recipe, data, pairs), rivals, check, rounds=5)

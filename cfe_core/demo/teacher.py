@@ -1,0 +1,51 @@
+"""A tiny language model, trained on the spot, to stand in for an LLM."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from cfe_core.data.batches import Batches
+from cfe_core.data.store import Sentences
+from cfe_core.data.vocabulary import Vocabulary
+from cfe_core.devices import default_device
+from cfe_core.ops.loss import linear_cross_entropy
+from cfe_core.packed import IGNORE, PackedPairs
+from cfe_core.teacher.language_model import Teacher
+from cfe_core.train.loop import fit
+from cfe_core.train.recipe import Recipe
+from cfe_core.train.run import Run
+from cfe_core.train.step import Step
+
+
+def train_teacher(texts: Sequence[str], vocabulary: Vocabulary, recipe: Recipe, out: Path) -> Teacher:
+    """A Llama of the recipe's shape, trained on the texts exactly as it will later read them."""
+    torch.manual_seed(recipe.seed)
+    config = LlamaConfig(
+        vocab_size=vocabulary.target_size,
+        hidden_size=recipe.width,
+        intermediate_size=recipe.feed_forward,
+        num_hidden_layers=recipe.layers,
+        num_attention_heads=recipe.heads,
+    )
+    model = LlamaForCausalLM(config).to(default_device())
+    teacher = Teacher(model, vocabulary.tokenizer, "the demo's language model")
+    rows = teacher.encode(texts)
+    sentences = Sentences(np.concatenate(rows), np.cumsum([0, *map(len, rows)]))
+    data = Batches(sentences, sentences, recipe.batch_tokens, teacher.start_id)
+    fit(Step(model, recipe, _next_token_loss), data, None, Run(out, {}), model.save_pretrained)
+    model.eval()
+    return teacher
+
+
+def _next_token_loss(model: Any, batch: PackedPairs, tokens: int) -> dict[str, Tensor]:
+    lengths = batch.decoder.lengths.tolist()
+    inputs = pad_sequence(list(batch.decoder.ids.split(lengths)), batch_first=True)
+    labels = pad_sequence(list(batch.labels.split(lengths)), batch_first=True, padding_value=IGNORE)
+    hidden = model.model(inputs, use_cache=False).last_hidden_state
+    return {"loss": linear_cross_entropy(hidden, model.lm_head.weight, labels, reduction="sum") / tokens}

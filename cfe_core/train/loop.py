@@ -1,0 +1,105 @@
+"""The training loop."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cfe_core.data.batches import Batches
+from cfe_core.progress import progress
+from cfe_core.train.recipe import Recipe
+from cfe_core.train.run import Position, Run
+from cfe_core.train.step import Step
+
+
+def fit(step: Step, data: Batches, valid: Batches | None, run: Run, export: Callable[[Path], None]) -> Position:
+    """Trains from where `run` stands until the recipe says stop. `export` writes the model's folder."""
+    recipe, at, meter = step.recipe, run.start(step), _Meter()
+    with progress("train", _planned_steps(recipe, data), done=at.step) as bar:
+        for pairs in _steps(recipe, data, at):
+            tokens = sum(map(data.labels_in, pairs))
+            meter.add(step((data.load(x, step.device) for x in pairs), tokens, at.step), tokens)
+            bar.advance(tokens=tokens)
+
+            milestone = _due(at.step, recipe.valid_every) if recipe.valid_every else at.batch == 0
+            milestone |= _finished(recipe, at)
+            saving = milestone or _due(at.step, recipe.save_every)
+            if not (saving or at.step == 1 or _due(at.step, recipe.log_every)):
+                continue
+            line = meter.read(at.step) | {"learning_rate": recipe.learning_rate_at(at.step)}
+            bar.advance(0, note="  ".join(f"{x} {line[x]:.3f}" for x in ("loss", "hinge") if x in line))
+            if valid is None:
+                at.best_step = at.step
+            elif milestone:
+                line["valid_loss"] = loss = _validate(step, valid, at)
+                bar.print(f"step {at.step:,}: validation loss {loss:.4f}{'' if at.stale else ', the best so far'}")
+            run.log({"step": at.step, "epoch": at.epoch + (at.batch > 0), **line})
+            if saving:
+                run.save(step, at, export, is_best=at.best_step == at.step)
+            meter = _Meter()
+    return at
+
+
+def _steps(recipe: Recipe, data: Batches, at: Position) -> Iterator[list[np.ndarray]]:
+    """The batches of each step to come. `at` already counts the step that is yielded."""
+    epoch: list[np.ndarray] = []
+    while not _finished(recipe, at):
+        if at.batch == 0 or not epoch:
+            epoch = data.epoch((recipe.seed, at.epoch))
+        pairs = epoch[at.batch : at.batch + recipe.accumulate]
+        at.step, at.batch = at.step + 1, at.batch + len(pairs)
+        if at.batch == len(epoch):
+            at.epoch, at.batch = at.epoch + 1, 0
+        yield pairs
+
+
+def _due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
+
+
+def _finished(recipe: Recipe, at: Position) -> bool:
+    out_of_patience = 0 < recipe.patience <= at.stale and at.epoch >= recipe.min_epochs
+    return 0 < recipe.max_steps <= at.step or 0 < recipe.max_epochs <= at.epoch or out_of_patience
+
+
+def _planned_steps(recipe: Recipe, data: Batches) -> int | None:
+    """The most steps that the run can take; for epochs, an estimate from the first."""
+    by_epochs = recipe.max_epochs and recipe.max_epochs * -(-len(data.epoch((recipe.seed, 0))) // recipe.accumulate)
+    return min(filter(None, (recipe.max_steps, by_epochs)), default=None)
+
+
+def _validate(step: Step, valid: Batches, at: Position) -> float:
+    epoch = valid.epoch()
+    loss = step.evaluate((valid.load(x, step.device) for x in epoch), sum(map(valid.labels_in, epoch)))
+    if loss < at.best_loss:
+        at.best_loss, at.best_step, at.stale = loss, at.step, 0
+    else:
+        at.stale += 1
+    return loss
+
+
+class _Meter:
+    """Means over the tokens since the last log line, kept on the device until that line is due."""
+
+    def __init__(self) -> None:
+        self._names: list[str] = []
+        self._sums: Tensor | float = 0.0
+        self._tokens, self._started = 0, time.perf_counter()
+
+    def add(self, means: dict[str, Tensor], tokens: int) -> None:
+        self._names = list(means)
+        self._sums = self._sums + torch.stack(list(means.values())) * tokens
+        self._tokens += tokens
+
+    def read(self, step: int) -> dict[str, float]:
+        means = dict(zip(self._names, (torch.as_tensor(self._sums) / self._tokens).tolist(), strict=True))
+        if not math.isfinite(means["loss"] + means["grad_norm"]):
+            raise ValueError(
+                f"the loss or its gradient was not finite by step {step:,}, and no such step reached the "
+                "weights or a checkpoint: train again with a lower learning_rate, or with clip_norm"
+            )
+        return means | {"tokens_per_second": self._tokens / (time.perf_counter() - self._started)}

@@ -1,0 +1,83 @@
+"""The translation model that a run starts from."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForSeq2SeqLM, GenerationConfig, MarianConfig, MarianMTModel
+
+from cfe_core.data.pretrained import load_model
+from cfe_core.data.vocabulary import Vocabulary
+from cfe_core.train.recipe import Recipe
+
+_DROPOUTS = ("dropout", "attention_dropout", "activation_dropout")
+
+
+def transformer(recipe: Recipe, vocab_size: int, **settings: Any) -> Any:
+    """fairseq's Transformer as a Marian model: post-norm, ReLU, scaled and tied embeddings, its weights."""
+    shape = {"layers": recipe.layers, "attention_heads": recipe.heads, "ffn_dim": recipe.feed_forward}
+    config = MarianConfig(
+        vocab_size=vocab_size,
+        d_model=recipe.width,
+        max_position_embeddings=recipe.positions,
+        activation_function="relu",
+        scale_embedding=True,
+        forced_eos_token_id=None,
+        **{f"{stack}_{key}": value for stack in ("encoder", "decoder") for key, value in shape.items()},
+        **{key: float(getattr(recipe, key)) for key in _DROPOUTS},
+        **settings,
+    )
+    model = MarianMTModel(config)
+    for name, module in model.model.named_modules():
+        if isinstance(module, nn.Linear):
+            gain = 0.5**0.5 if name.endswith(("q_proj", "k_proj", "v_proj")) else 1.0
+            nn.init.xavier_uniform_(module.weight, gain)
+        elif name.endswith("embed_tokens"):
+            nn.init.normal_(module.weight, std=recipe.width**-0.5)
+    return model
+
+
+def new_model(recipe: Recipe, vocabulary: Vocabulary, longest_target: int) -> Any:
+    ids = {
+        "pad_token_id": vocabulary.pad_id,
+        "eos_token_id": vocabulary.eos_id,
+        "decoder_start_token_id": vocabulary.start_id,
+    }
+    model = transformer(
+        recipe,
+        vocabulary.source_size,
+        decoder_vocab_size=vocabulary.target_size,
+        share_encoder_decoder_embeddings=vocabulary.shared,
+        **ids,
+    )
+    # Without a length, `generate` stops at 20 tokens.
+    longest = min(max(2 * longest_target, 128), recipe.positions)
+    model.generation_config = GenerationConfig(
+        max_length=longest, forced_bos_token_id=vocabulary.forced_bos_id, **ids
+    )
+    return model
+
+
+def saved_model(name_or_path: str | Path, recipe: Recipe) -> Any:
+    """A saved model in float32, with the recipe's dropout."""
+    dropouts = {key: float(getattr(recipe, key)) for key in _DROPOUTS}
+    model = load_model(AutoModelForSeq2SeqLM, "a translation model", name_or_path, dtype=torch.float32, **dropouts)
+    if model.config.model_type == "marian":
+        # Loading may thaw the sinusoids. They are never saved, so what they learnt would be lost.
+        for stack in (model.model.encoder, model.model.decoder):
+            stack.embed_positions.requires_grad_(False)
+    return model
+
+
+def set_decoding(model: Any, recipe: Recipe, vocabulary: Vocabulary) -> None:
+    """Makes plain `generate` on the saved model decode as the recipe says, into the data's language."""
+    beams = recipe.beam > 1
+    settings = {
+        "num_beams": recipe.beam,
+        "length_penalty": float(recipe.length_penalty) if beams else None,
+        "early_stopping": True if beams else None,
+        "max_length": model.generation_config.max_length or model.config.max_position_embeddings,
+    }
+    for name, value in (settings | vocabulary.language_options).items():
+        setattr(model.generation_config, name, value)

@@ -1,0 +1,114 @@
+"""A run's folder.
+
+best/        the model with the lowest validation loss; without validation data, the latest
+last/        the latest model, and in trainer.pt all else that resuming needs
+log.jsonl    a line for each logged step
+"""
+
+import dataclasses
+import json
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from cfe_core.data.staging import recover, staged
+from cfe_core.train.recipe import ADJUSTABLE
+from cfe_core.train.step import Step
+
+VERSION = 1
+_STATE, _LOG = "trainer.pt", "log.jsonl"
+
+
+@dataclass
+class Position:
+    """How far a run has come."""
+
+    step: int = 0
+    epoch: int = 0  # finished ones
+    batch: int = 0  # finished ones of the current epoch
+    best_loss: float = math.inf
+    best_step: int = 0
+    stale: int = 0  # validations since the best one
+
+
+class Run:
+    """Opens a new run, or one that was begun with the same `identity`: the recipe and the inputs."""
+
+    def __init__(self, path: Path, identity: dict[str, Any]) -> None:
+        self.path, self.last, self.best = path, path / "last", path / "best"
+        self._identity = {key: value for key, value in identity.items() if key not in ADJUSTABLE}
+        recover(self.last)
+        recover(self.best)
+        self._saved = self._read_state() if (self.last / _STATE).exists() else None
+        if self._saved is None and path.exists():
+            # A run that stopped before its first save has left a log, and perhaps a first `best`.
+            ours = (_LOG, self.best.name) if (path / _LOG).exists() else ()
+            if any(entry.name not in ours for entry in path.iterdir()):
+                raise ValueError(f"{path} is not empty and holds no run to resume: choose another --out")
+
+    @property
+    def resumes(self) -> bool:
+        return self._saved is not None
+
+    def start(self, step: Step) -> Position:
+        """Puts the optimiser, the generators and the log back as they were at the last save."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        (self.path / _LOG).touch()
+        saved, self._saved = self._saved, None
+        os.truncate(self.path / _LOG, min(saved["log_bytes"], self._log_bytes()) if saved else 0)
+        if saved is None:
+            return Position()
+        step.optimizer.load_state_dict(saved["optimizer"])
+        torch.set_rng_state(saved["generators"]["cpu"])
+        if step.device.type == "cuda" and "cuda" in saved["generators"]:
+            torch.cuda.set_rng_state(saved["generators"]["cuda"], step.device)
+        return Position(**saved["position"])
+
+    def log(self, line: dict[str, float]) -> None:
+        with (self.path / _LOG).open("a", encoding="utf-8") as file:
+            print(json.dumps(line), file=file)
+
+    def save(self, step: Step, position: Position, export: Callable[[Path], None], *, is_best: bool) -> None:
+        """`export` writes the model's folder. `best` goes first, so that `last` never names a missing one."""
+        if is_best:
+            with staged(self.best) as folder:
+                export(folder)
+        generators = {"cpu": torch.get_rng_state()}
+        if step.device.type == "cuda":
+            generators["cuda"] = torch.cuda.get_rng_state(step.device)
+        state = {
+            "version": VERSION,
+            "identity": self._identity,
+            "position": dataclasses.asdict(position),
+            "optimizer": step.optimizer.state_dict(),
+            "generators": generators,
+            "log_bytes": self._log_bytes(),
+        }
+        with staged(self.last) as folder:
+            export(folder)
+            torch.save(state, folder / _STATE)
+
+    def _log_bytes(self) -> int:
+        return (self.path / _LOG).stat().st_size
+
+    def _read_state(self) -> dict[str, Any]:
+        file = self.last / _STATE
+        try:
+            state = torch.load(file, map_location="cpu", weights_only=True)
+            version = state["version"]
+        except Exception as error:  # torch raises many kinds, with advice to load the file unsafely
+            raise ValueError(f"{file} is damaged, or holds more than tensors and plain values") from error
+        if version != VERSION:
+            raise ValueError(f"{file} has format version {version}, and this cfe-core reads {VERSION}: upgrade it")
+        if changes := [
+            f"{key} was {before}, is {self._identity.get(key)}"
+            for key, before in state["identity"].items()
+            if before != self._identity.get(key)
+        ]:
+            raise ValueError(f"{self.path} holds another run ({'; '.join(changes)}): choose another --out")
+        return state

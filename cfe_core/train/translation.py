@@ -1,0 +1,96 @@
+"""Training a translation model: from a recipe and prepared data to a run."""
+
+import dataclasses
+import zlib
+from pathlib import Path
+
+import torch
+
+from cfe_core.data.batches import Batches
+from cfe_core.data.store import Store
+from cfe_core.data.vocabulary import Vocabulary
+from cfe_core.devices import default_device
+from cfe_core.hf import patch
+from cfe_core.hf.families import longest_sentence
+from cfe_core.train.loop import fit
+from cfe_core.train.models import new_model, saved_model, set_decoding
+from cfe_core.train.recipe import Recipe
+from cfe_core.train.run import Position, Run
+from cfe_core.train.step import Step
+
+
+def train(
+    recipe: Recipe,
+    data: str | Path,
+    out: str | Path,
+    *,
+    valid: str | Path | None = None,
+    init: str | Path | None = None,
+) -> Position:
+    """Trains a new model, or `init`, into the folder `out`. Called again, it resumes."""
+    store = Store.open(data, with_scores=recipe.objective == "cfe")
+    held_out = None if valid is None else Store.open(valid, with_scores=False)
+    vocabulary = store.vocabulary
+    _check_inputs(recipe, store, held_out)
+    run = Run(Path(out), dataclasses.asdict(recipe) | _identify(store, held_out, init))
+
+    torch.manual_seed(recipe.seed)
+    if run.resumes:
+        model = saved_model(run.last, recipe)
+    elif init is not None:
+        init = Path(init) / "best" if (Path(init) / "best").is_dir() else init
+        model = saved_model(init, recipe)
+        _check_tokenizer(init, store)
+    else:
+        model = new_model(recipe, vocabulary, int(store.target.lengths.max()))
+    patch(model, label_smoothing=recipe.label_smoothing, smoothing=recipe.smoothing, margin=recipe.margin)
+    set_decoding(model, recipe, vocabulary)
+    start_id = model.generation_config.decoder_start_token_id
+    if start_id is None:
+        start_id = model.generation_config.decoder_start_token_id = vocabulary.start_id
+
+    def batches(pairs: Store) -> Batches:
+        longest = int(max(pairs.source.lengths.max(), pairs.target.lengths.max()))
+        if longest > (limit := longest_sentence(model)):
+            raise ValueError(
+                f"{pairs.path} has a sentence of {longest:,} tokens, and the model {limit:,} positions: "
+                f"prepare it with --max-length {limit}"
+            )
+        return Batches(
+            pairs.source, pairs.target, recipe.batch_tokens, start_id, pairs.scores, recipe.hinge == "sentence"
+        )
+
+    def export(folder: Path) -> None:
+        model.save_pretrained(folder)
+        vocabulary.save(folder)
+
+    step = Step(model.to(default_device()), recipe)
+    return fit(step, batches(store), None if held_out is None else batches(held_out), run, export)
+
+
+def _check_inputs(recipe: Recipe, store: Store, held_out: Store | None) -> None:
+    if recipe.objective == "cfe" and store.scores is None:
+        raise ValueError(f"CFE needs a teacher's scores: run `cfe score {store.path} --teacher NAME` first")
+    if held_out is not None and held_out.vocabulary.fingerprint != store.vocabulary.fingerprint:
+        raise ValueError(
+            f"{held_out.path} and {store.path} have different tokenizers: "
+            f"prepare the validation data with --tokenizer {store.path}"
+        )
+    if not (recipe.max_steps or recipe.max_epochs or (recipe.patience and held_out is not None)):
+        raise ValueError("nothing would end this run: give --max-steps, or --valid for a recipe with patience")
+
+
+def _check_tokenizer(init: str | Path, store: Store) -> None:
+    languages = (store.vocabulary.tokenizer.init_kwargs.get(key) for key in ("src_lang", "tgt_lang"))
+    if Vocabulary.load(init, *languages).fingerprint != store.vocabulary.fingerprint:
+        raise ValueError(f"{init} and {store.path} have different tokenizers: prepare the data with --tokenizer {init}")
+
+
+def _identify(store: Store, held_out: Store | None, init: str | Path | None) -> dict[str, object]:
+    """The inputs by their content, so that they can move to another machine with the run."""
+    return {
+        "data": store.fingerprint[:12],
+        "validation data": held_out and held_out.fingerprint[:12],
+        "teacher's scores": store.scores and f"{zlib.crc32(store.scores.nll.data):08x}",
+        "fine-tuning": init is not None,
+    }
