@@ -13,7 +13,9 @@ ROWS = pytest.StashKey[list]()
 
 def pytest_addoption(parser):
     parser.addoption("--tiny", action="store_true", help="sizes that only show that the code runs")
-    parser.addoption("--no-compile", action="store_true", help="leave out the peers that take minutes to compile")
+    parser.addoption(
+        "--no-compile", action="store_true", help="leave out the peers that take minutes to compile"
+    )
 
 
 def pytest_configure(config):
@@ -37,7 +39,9 @@ def report(request, benchmark):
 
     def add(unit, figures, skipped=None):
         benchmark.extra_info.update({unit: figures, "skipped": skipped or {}})
-        request.config.stash[ROWS].append((request.node.name.removeprefix("test_"), unit, figures, skipped or {}))
+        request.config.stash[ROWS].append(
+            (request.node.name.removeprefix("test_"), unit, figures, skipped or {})
+        )
 
     return add
 
@@ -71,8 +75,12 @@ def race(request, benchmark, report, tiny):
                 times[name].append(seconds_of(work))
 
         rounds = 1 if tiny else rounds * (4 if default_device().type == "cuda" else 1)
-        benchmark.pedantic(lambda: seconds_of(ours), setup=peers_take_their_turns, rounds=rounds, warmup_rounds=1)
-        seconds = {"ours": benchmark.stats["median"]} | {name: statistics.median(x[1:]) for name, x in times.items()}
+        benchmark.pedantic(
+            lambda: seconds_of(ours), setup=peers_take_their_turns, rounds=rounds, warmup_rounds=1
+        )
+        seconds = {"ours": benchmark.stats["median"]} | {
+            name: statistics.median(x[1:]) for name, x in times.items()
+        }
         report("ms", {name: 1e3 * value for name, value in seconds.items()}, skipped)
 
     return run

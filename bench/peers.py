@@ -1,4 +1,4 @@
-"""Other implementations of the output layer's loss, as `loss(hidden, weight, target, smoothing, reduction)`."""
+"""The peers' losses, each as `loss(hidden, weight, target, smoothing, reduction)`."""
 
 import functools
 

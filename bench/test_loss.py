@@ -27,7 +27,9 @@ def problem(tokens, width, vocabulary, passes=1, dtype=DTYPE):
     """Each pass's hidden states and then the weight; and the targets."""
     hidden = [torch.randn(tokens, width, device=DEVICE, dtype=dtype) for _ in range(passes)]
     weight = torch.randn(vocabulary, width, device=DEVICE, dtype=dtype) * width**-0.5
-    return [x.requires_grad_() for x in (*hidden, weight)], torch.randint(vocabulary, (tokens,), device=DEVICE)
+    return [x.requires_grad_() for x in (*hidden, weight)], torch.randint(
+        vocabulary, (tokens,), device=DEVICE
+    )
 
 
 def with_gradients(leaves, function):
@@ -73,7 +75,11 @@ def test_cfe_loss(race, tiny, hinge):
     leaves, target = problem(*((32, 16, 100) if tiny else (3584 if GPU else 2048, 512, 32000)), passes=2)
     tokens = len(target)
     # Groups of 1.5 tokens, as between two real tokenizers. Every other hinge is closed.
-    ids = torch.arange(tokens, device=DEVICE) * 2 // 3 if hinge == "groups" else torch.arange(tokens, device=DEVICE)
+    ids = (
+        torch.arange(tokens, device=DEVICE) * 2 // 3
+        if hinge == "groups"
+        else torch.arange(tokens, device=DEVICE)
+    )
     is_open = (torch.randperm(tokens, device=DEVICE) % 2 == 0)[ids]
     teacher = torch.where(is_open, 1.0, 40.0)
     groups = ids if hinge == "groups" else None
@@ -116,14 +122,23 @@ def workspace_bytes(name, tokens, width, vocabulary):
     return (torch.cuda.max_memory_allocated() if GPU else resident("VmHWM")) - before - gradients
 
 
-@pytest.mark.skipif(not GPU and not Path("/proc/self/clear_refs").exists(), reason="needs Linux's peak memory")
+@pytest.mark.skipif(
+    not GPU and not Path("/proc/self/clear_refs").exists(), reason="needs Linux's peak memory"
+)
 def test_workspace(benchmark, report, tiny):
     tokens, *head = (64, 16, 100) if tiny else (16384, 512, 32000)
-    cases = {"ours": ("ours", tokens), "ours, a quarter of the tokens": ("ours", tokens // 4), "eager": ("eager", tokens)}
+    cases = {
+        "ours": ("ours", tokens),
+        "ours, a quarter of the tokens": ("ours", tokens // 4),
+        "eager": ("eager", tokens),
+    }
 
     def measure():
         # A process for each, since freed memory stays resident.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-            return {name: pool.submit(workspace_bytes, *case, *head).result() / 2**20 for name, case in cases.items()}
+            return {
+                name: pool.submit(workspace_bytes, *case, *head).result() / 2**20
+                for name, case in cases.items()
+            }
 
     report("MiB", benchmark.pedantic(measure))

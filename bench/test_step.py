@@ -32,7 +32,9 @@ def corpus(kind, tokens, vocabulary):
     if kind == "random":
         spread = generator.normal(0, 0.5, count) + generator.normal(0, 0.09, (2, count))
         lengths = np.ceil(26 * np.exp(spread)).astype(int)
-    source, target = (Sentences(generator.integers(3, vocabulary, x.sum()), np.cumsum([0, *x])) for x in lengths)
+    source, target = (
+        Sentences(generator.integers(3, vocabulary, x.sum()), np.cumsum([0, *x])) for x in lengths
+    )
     # Half of the hinges are closed.
     nll = generator.choice(np.float32([1, 40]), len(target.tokens))
     return Batches(source, target, tokens, 2, Scores("random", nll))
@@ -44,7 +46,9 @@ def floor(model, batch, dtype):
     shapes = [(model.lm_head.weight.shape, 2 * target, target + int((batch.teacher_nll < 10).sum()))]
     for name, module in model.model.named_modules():
         if isinstance(module, torch.nn.Linear):
-            reads_source = name.startswith("encoder") or name.endswith(("encoder_attn.k_proj", "encoder_attn.v_proj"))
+            reads_source = name.startswith("encoder") or name.endswith(
+                ("encoder_attn.k_proj", "encoder_attn.v_proj")
+            )
             rows = source if reads_source else target if "encoder_attn" in name else 2 * target
             shapes.append((module.weight.shape, rows, rows))
     operands = {}
@@ -67,8 +71,14 @@ def floor(model, batch, dtype):
 def test_cfe_step(race, tiny, kind, tokens, precision):
     recipe, vocabulary = Recipe(precision=precision, positions=256), 32000
     if tiny:
-        recipe, vocabulary, tokens = dataclasses.replace(recipe, width=32, layers=1, feed_forward=32), 100, 128
-    model = transformer(recipe, vocabulary, pad_token_id=1, eos_token_id=2, decoder_start_token_id=2).to(DEVICE)
+        recipe, vocabulary, tokens = (
+            dataclasses.replace(recipe, width=32, layers=1, feed_forward=32),
+            100,
+            128,
+        )
+    model = transformer(recipe, vocabulary, pad_token_id=1, eos_token_id=2, decoder_start_token_id=2).to(
+        DEVICE
+    )
     data = corpus(kind, tokens, vocabulary)
     pairs = data.epoch()[0]
     batch = padded(data, pairs, model)
@@ -80,7 +90,9 @@ def test_cfe_step(race, tiny, kind, tokens, precision):
 
     def check(name, loss, ours):
         if name not in ("floor", "stock, one pass without CFE"):
-            assert loss.item() == pytest.approx(ours.item(), rel=0.1 if tiny else 0.01)  # each draws its own dropout
+            assert loss.item() == pytest.approx(
+                ours.item(), rel=0.1 if tiny else 0.01
+            )  # each draws its own dropout
 
     rivals = {
         "patched model in a plain loop": patched,

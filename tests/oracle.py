@@ -107,7 +107,9 @@ def assert_accurate(ours, plain, inputs, upstream=None, autocast=None):
     for name, got, stock, want in zip(names, run(ours), run(plain), exact, strict=True):
         assert (got.dtype, got.shape) == (stock.dtype, stock.shape), name
         if got.dtype == torch.float64:
-            torch.testing.assert_close(got, want, rtol=1e-11, atol=1e-13, msg=lambda text, n=name: f"{n}: {text}")
+            torch.testing.assert_close(
+                got, want, rtol=1e-11, atol=1e-13, msg=lambda text, n=name: f"{n}: {text}"
+            )
             continue
         rounding = torch.finfo(got.dtype if got.dim() else autocast or inputs[0].dtype).eps * want.norm()
         error, allowed = (got - want).norm(), 2 * (stock - want).norm() + rounding

@@ -16,6 +16,8 @@ def info() -> None:
         "precision": str(fastest_dtype(device)).removeprefix("torch."),
     }
     for package in ("cfe-core", "torch", "triton", "transformers"):
-        rows[package] = next((found.version for found in metadata.distributions(name=package)), "not installed")
+        rows[package] = next(
+            (found.version for found in metadata.distributions(name=package)), "not installed"
+        )
     for name, value in rows.items():
         print(f"{name:<14}{value}")

@@ -24,6 +24,8 @@ def train(
 
     options = {"max_steps": max_steps, "save_every": save_every, "seed": seed}
     given = {key: value for key, value in options.items() if value is not None}
-    end = training.train(training.Recipe.load(recipe, settings or (), **given), data, out, valid=valid, init=init)
+    end = training.train(
+        training.Recipe.load(recipe, settings or (), **given), data, out, valid=valid, init=init
+    )
     quality = f", validation loss {end.best_loss:.4f}" if valid else ""
     print(f"{out / 'best'}: step {end.best_step:,} of {end.step:,}{quality}")

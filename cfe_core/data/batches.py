@@ -11,7 +11,7 @@ from cfe_core.packed import PackedPairs, PackedText
 
 @dataclass(frozen=True, eq=False)
 class Batches:
-    """Packed batches waste nothing on padding, so lengths need no sorting and every batch is a fair sample."""
+    """Packed batches have no padding, so lengths need no sorting and every batch is a fair sample."""
 
     source: Sentences
     target: Sentences

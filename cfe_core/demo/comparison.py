@@ -21,7 +21,9 @@ from cfe_core.train.step import Step
 
 def our_step(model: Any, recipe: Recipe, data: Batches, pairs: np.ndarray) -> Callable[[], Tensor]:
     """The trainer's own step on a copy of the model, from the token arrays on. It returns the loss."""
-    step = Step(patch(copy.deepcopy(model), label_smoothing=recipe.label_smoothing, margin=recipe.margin), recipe)
+    step = Step(
+        patch(copy.deepcopy(model), label_smoothing=recipe.label_smoothing, margin=recipe.margin), recipe
+    )
     return lambda: step([data.load(pairs, step.device)], data.labels_in(pairs), 1)["loss"]
 
 
@@ -41,7 +43,9 @@ def padded(data: Batches, pairs: np.ndarray, model: Any) -> dict[str, Tensor]:
     return batch if data.scores is None else batch | {"teacher_nll": column(data.scores.nll, data.target, 0)}
 
 
-def stock_loss(model: Any, recipe: Recipe, labels: Tensor, teacher_nll: Tensor | None = None, **source: Tensor) -> Tensor:
+def stock_loss(
+    model: Any, recipe: Recipe, labels: Tensor, teacher_nll: Tensor | None = None, **source: Tensor
+) -> Tensor:
     """CFE with a hinge on each token, from plain `transformers` and `torch`; without scores, one pass."""
     memory = model.get_encoder()(**source).last_hidden_state
     inputs = {
@@ -90,6 +94,6 @@ def seconds_of(work: Callable[[], object]) -> float:
 
 
 def take_turns(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """Each one's median seconds, after a round to warm up. In turns, so that a noisy machine slows all alike."""
+    """Each one's median seconds, after a round to warm up. In turns, so that noise slows all alike."""
     times = [[seconds_of(work) for work in contenders.values()] for _ in range(1 + rounds)]
     return dict(zip(contenders, map(statistics.median, zip(*times[1:], strict=True)), strict=True))

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -24,21 +25,25 @@ _SPLITS = {"train": 6000, "valid": 200, "test": 200, "teacher": 6000}
 _SMALL = Recipe(width=64, layers=2, heads=4, feed_forward=256, positions=128, batch_tokens=1024, beam=4)
 
 
-def tour(folder: Path, steps: int = 800) -> Iterator[str]:
+def tour(folder: Path, steps: int = 500) -> Iterator[str]:
     """Runs the demo in an empty folder, and yields its report line by line."""
 
     def recipe(length: int, learning_rate: float) -> Recipe:
-        schedule = {"warmup_steps": length // 8, "decay_steps": length, "max_steps": length}
+        schedule: dict[str, Any] = {"warmup_steps": length // 8, "decay_steps": length, "max_steps": length}
         return replace(_SMALL, learning_rate=learning_rate, valid_every=length, log_every=25, **schedule)
 
     corpus = iter(pairs(sum(_SPLITS.values()), seed=0))
-    text = {name: tuple(zip(*(next(corpus) for _ in range(size)), strict=True)) for name, size in _SPLITS.items()}
+    text = {
+        name: tuple(zip(*(next(corpus) for _ in range(size)), strict=True)) for name, size in _SPLITS.items()
+    }
     yield f"1. prepare   {_SPLITS['train']:,} German-English pairs from a model-written toy grammar"
     store = _prepare(folder / "train", text["train"], vocab_size=800)
     valid = _prepare(folder / "valid", text["valid"], tokenizer=store.path).path
 
     yield "2. score     the English side, with a tiny language model trained on other English sentences"
-    teacher = train_teacher(text["teacher"][1], store.vocabulary, recipe(steps // 2, 5e-3), folder / "teacher")
+    teacher = train_teacher(
+        text["teacher"][1], store.vocabulary, recipe(steps // 2, 5e-3), folder / "teacher"
+    )
     store = score(store, teacher)
 
     yield "3. train     a translator"
@@ -61,11 +66,11 @@ def tour(folder: Path, steps: int = 800) -> Iterator[str]:
     yield from _race(folder / "cfe" / "best", replace(tuning, batch_tokens=2048), store)
 
 
-def _prepare(out: Path, sides: tuple[tuple[str, ...], ...], **tokenizer: object) -> Store:
+def _prepare(out: Path, sides: tuple[tuple[str, ...], ...], **tokenizer: Any) -> Store:
     files = [out.with_suffix(language) for language in (".de", ".en")]
     for file, lines in zip(files, sides, strict=True):
         file.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
-    return prepare(files[:1], files[1:], out, **tokenizer).store  # type: ignore[arg-type]
+    return prepare(files[:1], files[1:], out, **tokenizer).store
 
 
 def _race(model_folder: Path, recipe: Recipe, store: Store) -> Iterator[str]:
@@ -74,7 +79,10 @@ def _race(model_folder: Path, recipe: Recipe, store: Store) -> Iterator[str]:
     # Stock gets its best case: sentences of about one length, and so hardly any padding.
     by_length = np.lexsort((store.source.lengths, store.target.lengths))
     batch = by_length[len(store) // 2 :][: len(data.epoch()[0])]
-    steps = {"stock": stock_step(model, recipe, padded(data, batch, model)), "ours": our_step(model, recipe, data, batch)}
+    steps = {
+        "stock": stock_step(model, recipe, padded(data, batch, model)),
+        "ours": our_step(model, recipe, data, batch),
+    }
     seconds = take_turns(steps, rounds=15)
     for name, value in seconds.items():
         yield f"   {name:<6}{1e3 * value:7.1f} ms {data.labels_in(batch) / value:10,.0f} tokens/s"

@@ -46,10 +46,12 @@ def decoder_states(model: Any, batch: PackedPairs) -> Tensor:
 
 def _look_up(source_table: Any, target_table: Any, batch: PackedPairs) -> tuple[Tensor, ...]:
     ids = batch.source.ids, batch.decoder.ids
-    if is_plain(source_table, nn.Embedding) and is_plain(target_table, nn.Embedding):  # noqa: SIM102
-        if source_table.weight is target_table.weight:
-            # Each look-up's gradient is as large as the table, so one serves both sides.
-            return source_table(torch.cat(ids)).split([len(x) for x in ids])
+    plain = isinstance(source_table, nn.Embedding) and all(
+        is_plain(table, type(source_table)) for table in (source_table, target_table)
+    )
+    if plain and source_table.weight is target_table.weight:
+        # Each look-up's gradient is as large as the table, so one serves both sides.
+        return source_table(torch.cat(ids)).split([len(x) for x in ids])
     return source_table(ids[0]), target_table(ids[1])
 
 
@@ -90,7 +92,9 @@ def packed_layer(layer: Any, plan: LayerPlan, hidden: Tensor, memory: Tensor | N
     if memory is not None and plan.cross_attention is not None:
         attention, two_passes = layer.encoder_attn, len(hidden) > plan.first_pass
         q = attention.q_proj(normed[: plan.first_pass] if two_passes else normed)
-        update = _attend(attention, plan.cross_attention, q, *_project(memory, attention.k_proj, attention.v_proj))
+        update = _attend(
+            attention, plan.cross_attention, q, *_project(memory, attention.k_proj, attention.v_proj)
+        )
         normed, hidden = add(update, _ones_constant(attention, memory) if two_passes else None)
 
     inner = dropout(layer.activation_fn(layer.fc1(normed)), layer.activation_dropout * layer.training)
@@ -106,7 +110,14 @@ def _add_and_norm(
 ) -> tuple[Tensor, Tensor]:
     if norm is not None and is_plain(norm, nn.LayerNorm):
         return residual_layer_norm(
-            update, hidden, norm.weight, norm.bias, constant=constant, dropout_p=p, eps=norm.eps, return_sum=True
+            update,
+            hidden,
+            norm.weight,
+            norm.bias,
+            constant=constant,
+            dropout_p=p,
+            eps=norm.eps,
+            return_sum=True,
         )
     if constant is not None:
         update = torch.cat([update, constant.expand(len(hidden) - len(update), -1)])

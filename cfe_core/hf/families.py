@@ -17,7 +17,7 @@ class Family(NamedTuple):
     logits_bias: bool
     starts_with_last_label: bool  # which is the language tag; elsewhere a fixed token starts
     counts_positions: bool  # over the tokens other than padding, which has none; elsewhere by column
-    # Calls the position module, given a [1, span, 1] stand-in for a batch, so that its offset is its own affair.
+    # Gets the [span, width] table from the position module, given a [1, span, 1] stand-in for a batch.
     positions: Callable[[Any, Tensor], Tensor]
 
 
@@ -29,7 +29,7 @@ def _by_ids(module: Any, batch: Tensor) -> Tensor:
     return module(batch[..., 0])[0]
 
 
-def _by_embeddings(module: Any, batch: Tensor) -> Tensor:
+def _by_embeds(module: Any, batch: Tensor) -> Tensor:
     return module(None, batch)[0]
 
 
@@ -39,7 +39,7 @@ FAMILIES = {
     "marian":  Family("MarianMTModel",                  False, False, True,  True,  False, False, _by_shape),
     "bart":    Family("BartForConditionalGeneration",   False, True,  False, True,  False, False, _by_ids),
     "mbart":   Family("MBartForConditionalGeneration",  True,  True,  False, True,  True,  False, _by_ids),
-    "m2m_100": Family("M2M100ForConditionalGeneration", True,  False, False, False, False, True,  _by_embeddings),
+    "m2m_100": Family("M2M100ForConditionalGeneration", True,  False, False, False, False, True,  _by_embeds),
 }
 # fmt: on
 

@@ -20,11 +20,13 @@ class LossSettings(NamedTuple):
         return {"label_smoothing": self.label_smoothing, "smoothing": self.smoothing, "reduction": "sum"}
 
 
-def sums_from_states(model: Any, settings: LossSettings, states: Tensor, batch: PackedPairs) -> dict[str, Tensor]:
+def sums_from_states(
+    model: Any, settings: LossSettings, states: Tensor, batch: PackedPairs
+) -> dict[str, Tensor]:
     """The loss and its detached parts, each summed over the tokens."""
     head, labels = model.lm_head, batch.labels
     bias = model.final_logits_bias[0] if family_of(model).logits_bias else None
-    passes = (states,) if batch.teacher_nll is None else states.unflatten(0, (2, len(labels))).unbind()
+    passes = [states] if batch.teacher_nll is None else [*states.unflatten(0, (2, len(labels)))]
     if not is_plain(head):
         logits = [head(x) if bias is None else head(x) + bias for x in passes]
         return sums_from_logits(settings, logits, labels, batch.teacher_nll, batch.groups)
@@ -33,13 +35,21 @@ def sums_from_states(model: Any, settings: LossSettings, states: Tensor, batch: 
     if batch.teacher_nll is None:
         loss = linear_cross_entropy(states, head.weight, labels, bias=bias, **settings.smoothed())
         return {"loss": loss, "mle": loss.detach()}
-    options = settings.smoothed() | {"bias": bias, "margin": settings.margin, "groups": batch.groups}
+    options: dict[str, Any] = settings.smoothed() | {
+        "bias": bias,
+        "margin": settings.margin,
+        "groups": batch.groups,
+    }
     parts = cfe_loss(passes[0], passes[1], head.weight, labels, batch.teacher_nll, **options)._asdict()
     return {"loss": parts.pop("total"), **parts}
 
 
 def sums_from_logits(
-    settings: LossSettings, logits: list[Tensor], labels: Tensor, teacher_nll: Tensor | None, groups: Tensor | None
+    settings: LossSettings,
+    logits: list[Tensor],
+    labels: Tensor,
+    teacher_nll: Tensor | None,
+    groups: Tensor | None,
 ) -> dict[str, Tensor]:
     """The same, from each pass's logits."""
     mle = cross_entropy(logits[0], labels, **settings.smoothed())

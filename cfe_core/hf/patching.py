@@ -40,7 +40,9 @@ class PackedOutput(Seq2SeqLMOutput):
     open_share: Tensor | None = None
 
 
-def patch(model: Model, *, label_smoothing: float = 0.0, smoothing: str = "torch", margin: float = 0.1) -> Model:
+def patch(
+    model: Model, *, label_smoothing: float = 0.0, smoothing: str = "torch", margin: float = 0.1
+) -> Model:
     """Makes a Marian, BART, mBART or M2M100/NLLB model train on the fused path, and returns it.
 
     Given `labels` in training mode, the model drops the padding, runs packed and returns `.loss` with
@@ -59,9 +61,9 @@ def patch(model: Model, *, label_smoothing: float = 0.0, smoothing: str = "torch
                     f"{type(module).__name__} has a forward of its own, which the packed path would go "
                     "around: patch a stock model, before anything wraps it"
                 )
-        inner.__class__ = _subclass(type(inner), _model_methods)
+        _swap_class(inner, _model_methods)
         for layer in layers:
-            layer.__class__ = _subclass(type(layer), _layer_methods)
+            _swap_class(layer, _layer_methods)
     inner.cfe_settings = LossSettings(label_smoothing, smoothing, margin)
     return model
 
@@ -85,6 +87,10 @@ class _Patched:
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _blank, self._recipe, self.__getstate__()
+
+
+def _swap_class(module: Any, methods: Callable[[Any], dict[str, Any]]) -> None:
+    module.__class__ = _subclass(module.__class__, methods)
 
 
 def _blank(*recipe: Any) -> object:
@@ -147,7 +153,7 @@ def _forward(
             inputs["decoder_input_ids"] = decoder_inputs(model, labels)
         if model.training:
             _refuse_unpackable(inputs)
-            given = {name: inputs.get(name) for name in _PACKABLE}
+            given: dict[str, Any] = {name: inputs.get(name) for name in _PACKABLE}
             packed = unpad(model, labels=labels, teacher_nll=teacher_nll, groups=groups, **given)
 
     if packed is not None:
@@ -161,7 +167,9 @@ def _forward(
         logits = [output.logits]
         if teacher_nll is not None:
             ones = output.logits.new_ones(len(labels), 1, model.config.d_model, dtype=model.dtype)
-            logits.append(stock_forward(model, **inputs | {"encoder_outputs": (ones,), "attention_mask": None}).logits)
+            logits.append(
+                stock_forward(model, **inputs | {"encoder_outputs": (ones,), "attention_mask": None}).logits
+            )
         sums = sums_from_logits(model.cfe_settings, logits, labels, teacher_nll, groups)
         output = type(output)(loss=per_token(sums, labels, num_items_in_batch)["loss"], **output)
     if model.config.return_dict if return_dict is None else return_dict:
@@ -170,7 +178,9 @@ def _forward(
 
 
 def _check_unlabelled(model: Any, teacher_nll: Tensor | None) -> None:
-    advice = "If a Trainer removed the labels, move its label_smoothing_factor into patch(label_smoothing=...)"
+    advice = (
+        "If a Trainer removed the labels, move its label_smoothing_factor into patch(label_smoothing=...)"
+    )
     if teacher_nll is not None:
         raise ValueError(f"teacher_nll came without labels, so there is no CFE loss. {advice}")
     if model.training and torch.is_grad_enabled() and not getattr(model, "_cfe_warned", False):
@@ -181,14 +191,18 @@ def _check_unlabelled(model: Any, teacher_nll: Tensor | None) -> None:
 def _refuse_unpackable(inputs: dict[str, Any]) -> None:
     for name, value in inputs.items():
         if name not in (*_PACKABLE, *_WITHOUT_EFFECT) and value is not None and value is not False:
-            raise ValueError(f"a patched model's training step cannot take {name}: leave it out, or call eval()")
+            raise ValueError(
+                f"a patched model's training step cannot take {name}: leave it out, or call eval()"
+            )
 
 
 def _refuse_intercepted(model: Any) -> None:
     """The packed forward calls the layers and their parts, but none of these modules."""
     stacks = model.model.encoder, model.model.decoder
     layers = [layer for stack in stacks for layer in stack.layers]
-    attentions = [getattr(x, name) for x in layers for name in ("self_attn", "encoder_attn") if hasattr(x, name)]
+    attentions = [
+        getattr(x, name) for x in layers for name in ("self_attn", "encoder_attn") if hasattr(x, name)
+    ]
     for module in (model.model, *stacks, *attentions):
         if is_intercepted(module) or not _has_stock_forward(module):
             name = next(name for name, candidate in model.named_modules() if candidate is module)

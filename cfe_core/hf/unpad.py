@@ -25,7 +25,8 @@ def unpad(
     check_tensor("input_ids", input_ids, integer=True)
     if input_ids.dim() != 2 or len(input_ids) != len(labels):
         raise ValueError(
-            f"input_ids and labels must be [batch, length]; got {list(input_ids.shape)} and {list(labels.shape)}"
+            f"input_ids and labels must be [batch, length]; "
+            f"got {list(input_ids.shape)} and {list(labels.shape)}"
         )
     check_tensor("decoder_input_ids", decoder_input_ids, labels.shape, integer=True)
     # The host decides what stays. These copies are the step's only waits for the device.
@@ -54,7 +55,9 @@ def _mask(name: str, mask: Tensor | None, ids: Tensor) -> Tensor:
     if mask is None:
         return torch.ones(ids.shape, dtype=torch.bool)
     if mask.shape != ids.shape:
-        raise ValueError(f"{name} must have shape {list(ids.shape)} for a packed step; got {list(mask.shape)}")
+        raise ValueError(
+            f"{name} must have shape {list(ids.shape)} for a packed step; got {list(mask.shape)}"
+        )
     return mask.cpu().bool()
 
 

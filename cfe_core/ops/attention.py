@@ -63,7 +63,8 @@ def varlen_attention(
     check_tensor("v", v, k.shape, q.device)
     if q.dim() != 3 or k.dim() != 3 or q.shape[2] != k.shape[2] or 0 in (*q.shape[1:], k.shape[1]):
         raise ValueError(
-            f"q and k must be [tokens, heads, head_dim], with one head_dim; got {list(q.shape)} and {list(k.shape)}"
+            f"q and k must be [tokens, heads, head_dim], with one head_dim; "
+            f"got {list(q.shape)} and {list(k.shape)}"
         )
     if q.shape[1] % k.shape[1]:
         raise ValueError(f"q's heads must be a multiple of k's; got {q.shape[1]} and {k.shape[1]}")
@@ -81,7 +82,9 @@ def _checked_offsets(side: str, offsets: Tensor, rows: int, longest: int) -> Ten
     offsets = offsets.cpu().long()
     name, lengths = f"cu_seqlens_{side}", offsets.diff()
     if offsets[0] != 0 or offsets[-1] > rows:
-        raise ValueError(f"{name} must run from 0 to at most {rows}; got {int(offsets[0])} to {int(offsets[-1])}")
+        raise ValueError(
+            f"{name} must run from 0 to at most {rows}; got {int(offsets[0])} to {int(offsets[-1])}"
+        )
     if (lengths < 0).any():
         raise ValueError(f"{name} must not decrease; it does after index {int(lengths.argmin())}")
     if (lengths > longest).any():
@@ -116,7 +119,9 @@ def _(q: Tensor, *others: Any) -> Tensor:
 
 
 @torch.library.custom_op(
-    "cfe::attention_backward", mutates_args=(), schema=f"(Tensor d_out, {_SHARED}) -> (Tensor, Tensor, Tensor)"
+    "cfe::attention_backward",
+    mutates_args=(),
+    schema=f"(Tensor d_out, {_SHARED}) -> (Tensor, Tensor, Tensor)",
 )
 def _attention_backward(
     d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, seed: Tensor | None, *others: Any

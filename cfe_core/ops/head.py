@@ -15,6 +15,7 @@ from torch import Tensor
 from cfe_core.ops.hinge import Hinge
 from cfe_core.ops.targets import SKIP
 from cfe_kernels import backend
+from cfe_kernels.precision import wide
 
 Rows = Tensor | slice
 # Given a chunk's rows and their losses, the weight of each in the gradient, from −1 to 1.
@@ -37,7 +38,7 @@ class Head:
         self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, want_weight: bool, want_bias: bool
     ) -> None:
         self.kernels = kernels = backend(weight)
-        self.dtype, self.wide = dtype, torch.promote_types(dtype, torch.float32)
+        self.dtype, self.wide = dtype, wide(dtype)
         self.vocabulary = len(weight)
         self.device, self.on_host = weight.device, kernels.on_host(weight)
         weight = weight.to(dtype).contiguous()
@@ -68,7 +69,7 @@ class Head:
         d_hidden: Tensor | None = None,
         chunks: list[Rows] | None = None,
     ) -> Tensor:
-        """Each row's loss. Given `weigh`, also adds to the gradients and fills `d_hidden`, all zeros before."""
+        """Each row's loss. Given `weigh`, also adds to the gradients and fills the zeroed `d_hidden`."""
         losses = hidden.new_zeros(len(hidden), dtype=self.wide)
         for rows in self._chunks(target) if chunks is None else chunks:
             h, wanted = hidden[rows].to(self.dtype).contiguous(), target[rows]
@@ -76,7 +77,9 @@ class Head:
                 h = torch.where(wanted[:, None] == SKIP, 0, h)  # an ignored row may hold anything
             if len(self._workspace) < len(h):
                 size = min(self.most_rows, len(hidden))
-                self._workspace = self.kernels.logits_workspace(size, self.vocabulary, self.dtype, self.device)
+                self._workspace = self.kernels.logits_workspace(
+                    size, self.vocabulary, self.dtype, self.device
+                )
             g = self._workspace[: len(h)]
             loss, unit = self._forward(h, wanted, smoothing, g, weigh is not None)
             losses[rows] = loss
@@ -88,11 +91,15 @@ class Head:
         """Each row's NLL, with the gradients of the hinges' sum."""
         chunks = self._chunks(hinge.target, hinge.runs)
         if chunks or hinge.runs is None:
-            return self.sweep(hidden, hinge.target, 0.0, lambda rows, nll: hinge(nll, rows)[1], d_hidden, chunks)
+            return self.sweep(
+                hidden, hinge.target, 0.0, lambda rows, nll: hinge(nll, rows)[1], d_hidden, chunks
+            )
         # A run may straddle chunks, so whether it is open is known only after a first sweep.
         nll = self.sweep(hidden, hinge.target, 0.0)
         is_open = hinge(nll)[1]
-        self.sweep(hidden, torch.where(is_open, hinge.target, SKIP), 0.0, lambda rows, _: is_open[rows], d_hidden)
+        self.sweep(
+            hidden, torch.where(is_open, hinge.target, SKIP), 0.0, lambda rows, _: is_open[rows], d_hidden
+        )
         return nll
 
     def _chunks(self, target: Tensor, runs: Tensor | None = None) -> list[Rows]:
@@ -131,7 +138,9 @@ class Head:
         self.kernels.product(h, self.weight.T, g)
         scale = h.new_full((len(h),), headroom(self.dtype), dtype=self.wide) if differentiate else None
         out = g if differentiate else None
-        return self.kernels.softmax_rows(g, target, smoothing, bias=self.bias, target_logit=t, scale=scale, out=out), None
+        return self.kernels.softmax_rows(
+            g, target, smoothing, bias=self.bias, target_logit=t, scale=scale, out=out
+        ), None
 
     def _backward(
         self,

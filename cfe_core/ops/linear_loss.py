@@ -14,10 +14,7 @@ from cfe_core.ops.head import Head, d_hidden_dtype, headroom
 from cfe_core.ops.hinge import Hinge
 from cfe_core.ops.targets import SKIP
 from cfe_kernels import backend
-
-
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
+from cfe_kernels.precision import wide
 
 
 @torch.library.custom_op("cfe::scaled", mutates_args=())
@@ -79,13 +76,14 @@ def summed_losses(
 @summed_losses.register_fake
 def _(*arguments: Any) -> tuple[Tensor, ...]:
     inputs, target, dtype, wanted = arguments[:4], arguments[4], arguments[-2], arguments[-1]
-    wide = _wide(dtype)
-    losses = (target.new_empty(0 if x is None else target.shape, dtype=wide) for x in inputs[:2])
+    sums = wide(dtype)
+    losses = (target.new_empty(0 if x is None else target.shape, dtype=sums) for x in inputs[:2])
+    kinds = d_hidden_dtype(dtype), d_hidden_dtype(dtype), sums, sums
     gradients = (
-        x.new_empty(x.shape, dtype=kind) if want else target.new_empty(0, dtype=wide)
-        for x, kind, want in zip(inputs, (d_hidden_dtype(dtype),) * 2 + (wide,) * 2, wanted, strict=True)
+        x.new_empty(x.shape, dtype=kind) if want else target.new_empty(0, dtype=sums)
+        for x, kind, want in zip(inputs, kinds, wanted, strict=True)
     )
-    return target.new_empty((), dtype=wide), *losses, *gradients
+    return target.new_empty((), dtype=sums), *losses, *gradients
 
 
 def _keep_gradients(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -121,7 +119,7 @@ def token_losses(
 def _(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, smoothing: float, dtype: torch.dtype
 ) -> Tensor:
-    return target.new_empty(target.shape, dtype=_wide(dtype))
+    return target.new_empty(target.shape, dtype=wide(dtype))
 
 
 def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from cfe_core.ops.checks import refuse_double_backward
 from cfe_core.ops.targets import SKIP
 from cfe_kernels import backend
+from cfe_kernels.precision import wide
 
 
 @torch.library.custom_op("cfe::logit_losses", mutates_args=())
@@ -21,7 +22,7 @@ def logit_losses(logits: Tensor, target: Tensor, smoothing: float) -> Tensor:
 
 @logit_losses.register_fake
 def _(logits: Tensor, target: Tensor, smoothing: float) -> Tensor:
-    return target.new_empty(target.shape, dtype=torch.promote_types(logits.dtype, torch.float32))
+    return target.new_empty(target.shape, dtype=wide(logits.dtype))
 
 
 @torch.library.custom_op("cfe::logit_gradients", mutates_args=())

@@ -11,6 +11,7 @@ from cfe_core.ops.hinge import Hinge, number_runs
 from cfe_core.ops.linear_loss import summed_losses, token_losses
 from cfe_core.ops.logit_loss import logit_losses
 from cfe_core.ops.targets import SKIP, kernel_targets
+from cfe_kernels.precision import wide
 
 
 class CFELossOutput(NamedTuple):
@@ -126,7 +127,8 @@ def cfe_loss(
     assert mle is not None and nll is not None
     hinges, is_open = hinge(nll.detach())
     open_share = is_open.sum() / (hinge.target != SKIP).sum().clamp(min=1)
-    return CFELossOutput(total, *map(tokens.reduce, (mle.detach(), hinges, nll.detach())), open_share)
+    mle, hinges, nll = (tokens.reduce(part.detach()) for part in (mle, hinges, nll))
+    return CFELossOutput(total, mle, hinges, nll, open_share)
 
 
 def _rows(name: str, tensor: Tensor) -> Tensor:
@@ -179,8 +181,10 @@ class _Tokens(NamedTuple):
         if groups is not None:
             check_tensor("groups", groups, self.shape, self.target.device, integer=True)
             runs = number_runs(groups, self.target != SKIP)
-        teacher_nll = teacher_nll.detach().reshape(-1).to(torch.promote_types(dtype, torch.float32))
-        return Hinge(torch.where(teacher_nll == math.inf, SKIP, self.target), teacher_nll, runs, float(margin))
+        teacher_nll = teacher_nll.detach().reshape(-1).to(wide(dtype))
+        return Hinge(
+            torch.where(teacher_nll == math.inf, SKIP, self.target), teacher_nll, runs, float(margin)
+        )
 
     def reduce(self, losses: Tensor) -> Tensor:
         if self.reduction == "none":

@@ -8,6 +8,7 @@ from torch import Tensor
 from cfe_core.ops.checks import check_share, check_tensor, refuse_double_backward
 from cfe_core.ops.dropout import draw_seed
 from cfe_kernels import backend
+from cfe_kernels.precision import wide
 
 
 def residual_layer_norm(
@@ -80,7 +81,7 @@ def _(x: Tensor, residual: Tensor, *others: Any) -> tuple[Tensor, ...]:
     dtype = torch.promote_types(x.dtype, residual.dtype)
     return (
         *(x.new_empty(rows, width, dtype=dtype) for _ in range(2)),
-        *(x.new_empty(rows, dtype=torch.promote_types(dtype, torch.float32)) for _ in range(2)),
+        *(x.new_empty(rows, dtype=wide(dtype)) for _ in range(2)),
         x.new_empty(0 if seed is None else rows, width, dtype=torch.uint8),
     )
 
@@ -100,7 +101,8 @@ def _norm_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     d_x = total.new_empty(x_rows, total.shape[1], dtype=x_dtype)
     tensors = _contiguous(d_out, d_total, total, mean, rstd, keep, weight)
-    return d_x, *backend(total).norm_backward(*tensors, p, d_x)
+    d_residual, d_vectors = backend(total).norm_backward(*tensors, p, d_x)
+    return d_x, d_residual, d_vectors
 
 
 @_norm_backward.register_fake

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from cfe_core.ops.checks import check_tensor
+from cfe_kernels.precision import wide
 
 
 def ones_cross_attention(
@@ -23,7 +24,7 @@ def ones_cross_attention(
             f"got {list(v_weight.shape)} and {list(out_weight.shape)}"
         )
     dtype = torch.promote_types(v_weight.dtype, out_weight.dtype)
-    value = v_weight.sum(1, dtype=torch.promote_types(dtype, torch.float32))
+    value = v_weight.sum(1, dtype=wide(dtype))
     if v_bias is not None:
         check_tensor("v_bias", v_bias, value.shape, value.device)
         value = value + v_bias

@@ -30,7 +30,8 @@ def kernel_targets(target: Tensor, teacher_nll: Tensor | None, vocabulary: int, 
         bad |= ~(teacher_nll > -math.inf)
         if on_host and (wrong := teacher_nll[bad & counted]).numel():
             raise ValueError(
-                f"teacher_nll must be finite, or +inf to leave a token out of the hinge; got {float(wrong[0])}"
+                f"teacher_nll must be finite, or +inf to leave a token out of the hinge; "
+                f"got {float(wrong[0])}"
             )
     return torch.where(counted, target.masked_fill(bad, vocabulary), SKIP)
 

@@ -16,7 +16,9 @@ from cfe_core.train.run import Position, Run
 from cfe_core.train.step import Step
 
 
-def fit(step: Step, data: Batches, valid: Batches | None, run: Run, export: Callable[[Path], None]) -> Position:
+def fit(
+    step: Step, data: Batches, valid: Batches | None, run: Run, export: Callable[[Path], None]
+) -> Position:
     """Trains from where `run` stands until the recipe says stop. `export` writes the model's folder."""
     recipe, at, meter = step.recipe, run.start(step), _Meter()
     with progress("train", _planned_steps(recipe, data), done=at.step) as bar:
@@ -36,10 +38,12 @@ def fit(step: Step, data: Batches, valid: Batches | None, run: Run, export: Call
                 at.best_step = at.step
             elif milestone:
                 line["valid_loss"] = loss = _validate(step, valid, at)
-                bar.print(f"step {at.step:,}: validation loss {loss:.4f}{'' if at.stale else ', the best so far'}")
+                bar.print(
+                    f"step {at.step:,}: validation loss {loss:.4f}{'' if at.stale else ', the best so far'}"
+                )
             run.log({"step": at.step, "epoch": at.epoch + (at.batch > 0), **line})
             if saving:
-                run.save(step, at, export, is_best=at.best_step == at.step)
+                run.save(step, at, export)
             meter = _Meter()
     return at
 
@@ -68,7 +72,9 @@ def _finished(recipe: Recipe, at: Position) -> bool:
 
 def _planned_steps(recipe: Recipe, data: Batches) -> int | None:
     """The most steps that the run can take; for epochs, an estimate from the first."""
-    by_epochs = recipe.max_epochs and recipe.max_epochs * -(-len(data.epoch((recipe.seed, 0))) // recipe.accumulate)
+    by_epochs = recipe.max_epochs and recipe.max_epochs * -(
+        -len(data.epoch((recipe.seed, 0))) // recipe.accumulate
+    )
     return min(filter(None, (recipe.max_steps, by_epochs)), default=None)
 
 

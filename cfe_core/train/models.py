@@ -62,7 +62,9 @@ def new_model(recipe: Recipe, vocabulary: Vocabulary, longest_target: int) -> An
 def saved_model(name_or_path: str | Path, recipe: Recipe) -> Any:
     """A saved model in float32, with the recipe's dropout."""
     dropouts = {key: float(getattr(recipe, key)) for key in _DROPOUTS}
-    model = load_model(AutoModelForSeq2SeqLM, "a translation model", name_or_path, dtype=torch.float32, **dropouts)
+    model = load_model(
+        AutoModelForSeq2SeqLM, "a translation model", name_or_path, dtype=torch.float32, **dropouts
+    )
     if model.config.model_type == "marian":
         # Loading may thaw the sinusoids. They are never saved, so what they learnt would be lost.
         for stack in (model.model.encoder, model.model.decoder):

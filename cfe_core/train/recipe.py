@@ -72,7 +72,9 @@ class Recipe:
             if expected := _unmet(field.name, field.type, value := getattr(self, field.name)):
                 raise ValueError(f"the recipe's {field.name} must be {expected}; got {value!r}")
         if self.width % self.heads:
-            raise ValueError(f"the recipe's width ({self.width}) must be a multiple of its heads ({self.heads})")
+            raise ValueError(
+                f"the recipe's width ({self.width}) must be a multiple of its heads ({self.heads})"
+            )
         if 0 < self.decay_steps <= self.warmup_steps:
             raise ValueError(f"the recipe's decay_steps must be 0 or over warmup_steps ({self.warmup_steps})")
 
@@ -110,10 +112,10 @@ def _unmet(name: str, kind: Any, value: Any) -> str | None:
 
 
 def _read(name: str, beside: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
-    shipped = {file.stem: file for file in sorted(SHIPPED.glob("*.toml"))}
+    shipped = {file.stem: file for file in SHIPPED.glob("*.toml")}
     file = shipped.get(name, beside / name).resolve()
     if not file.is_file():
-        raise ValueError(f"the recipe {name} is neither a file nor one of {', '.join(shipped)}")
+        raise ValueError(f"the recipe {name} is neither a file nor one of {', '.join(sorted(shipped))}")
     if file in seen:
         raise ValueError(f"the recipe {name} extends itself")
     try:

@@ -9,6 +9,7 @@ import dataclasses
 import json
 import math
 import os
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,11 +46,9 @@ class Run:
         recover(self.last)
         recover(self.best)
         self._saved = self._read_state() if (self.last / _STATE).exists() else None
-        if self._saved is None and path.exists():
-            # A run that stopped before its first save has left a log, and perhaps a first `best`.
-            ours = (_LOG, self.best.name) if (path / _LOG).exists() else ()
-            if any(entry.name not in ours for entry in path.iterdir()):
-                raise ValueError(f"{path} is not empty and holds no run to resume: choose another --out")
+        # A run that stopped before its first save has left only a log.
+        if self._saved is None and path.exists() and any(entry.name != _LOG for entry in path.iterdir()):
+            raise ValueError(f"{path} is not empty and holds no run to resume: choose another --out")
 
     @property
     def resumes(self) -> bool:
@@ -67,17 +66,16 @@ class Run:
         torch.set_rng_state(saved["generators"]["cpu"])
         if step.device.type == "cuda" and "cuda" in saved["generators"]:
             torch.cuda.set_rng_state(saved["generators"]["cuda"], step.device)
-        return Position(**saved["position"])
+        position = Position(**saved["position"])
+        self._promote(position)
+        return position
 
     def log(self, line: dict[str, float]) -> None:
         with (self.path / _LOG).open("a", encoding="utf-8") as file:
             print(json.dumps(line), file=file)
 
-    def save(self, step: Step, position: Position, export: Callable[[Path], None], *, is_best: bool) -> None:
-        """`export` writes the model's folder. `best` goes first, so that `last` never names a missing one."""
-        if is_best:
-            with staged(self.best) as folder:
-                export(folder)
+    def save(self, step: Step, position: Position, export: Callable[[Path], None]) -> None:
+        """`export` writes the model's folder. A kill between `last` and `best` is made good by `start`."""
         generators = {"cpu": torch.get_rng_state()}
         if step.device.type == "cuda":
             generators["cuda"] = torch.cuda.get_rng_state(step.device)
@@ -92,6 +90,13 @@ class Run:
         with staged(self.last) as folder:
             export(folder)
             torch.save(state, folder / _STATE)
+        self._promote(position)
+
+    def _promote(self, position: Position) -> None:
+        """Makes `last` the best, if it is."""
+        if position.best_step == position.step:
+            with staged(self.best) as folder:
+                shutil.copytree(self.last, folder, ignore=shutil.ignore_patterns(_STATE), dirs_exist_ok=True)
 
     def _log_bytes(self) -> int:
         return (self.path / _LOG).stat().st_size
@@ -104,7 +109,9 @@ class Run:
         except Exception as error:  # torch raises many kinds, with advice to load the file unsafely
             raise ValueError(f"{file} is damaged, or holds more than tensors and plain values") from error
         if version != VERSION:
-            raise ValueError(f"{file} has format version {version}, and this cfe-core reads {VERSION}: upgrade it")
+            raise ValueError(
+                f"{file} has format version {version}, and this cfe-core reads {VERSION}: upgrade it"
+            )
         if changes := [
             f"{key} was {before}, is {self._identity.get(key)}"
             for key, before in state["identity"].items()

@@ -30,10 +30,15 @@ class Step:
         self.model, self.recipe, self.objective = model, recipe, objective
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.device = self.parameters[0].device
-        self.dtype = fastest_dtype(self.device) if recipe.precision == "auto" else getattr(torch, recipe.precision)
-        matrices, vectors = ([x for x in self.parameters if (x.dim() > 1) == wide] for wide in (True, False))
+        self.dtype = (
+            fastest_dtype(self.device) if recipe.precision == "auto" else getattr(torch, recipe.precision)
+        )
+        groups: list[dict[str, Any]] = [
+            {"params": [x for x in self.parameters if x.dim() > 1]},
+            {"params": [x for x in self.parameters if x.dim() <= 1], "weight_decay": 0.0},
+        ]
         self.optimizer: Any = torch.optim.AdamW(
-            [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}],
+            groups,
             betas=(recipe.beta1, recipe.beta2),
             weight_decay=recipe.weight_decay,
             fused=True,
@@ -46,7 +51,9 @@ class Step:
         """
         self.model.train()
         totals = self._sum(batches, tokens)
-        norm = torch.nn.utils.get_total_norm([x.grad for x in self.parameters if x.grad is not None], foreach=True)
+        norm = torch.nn.utils.get_total_norm(
+            [x.grad for x in self.parameters if x.grad is not None], foreach=True
+        )
         # The fused update reads both of these, so skipping and clipping cost no pass of their own.
         self.optimizer.found_inf = (~(norm + totals["loss"]).isfinite()).float()
         if self.recipe.clip_norm:

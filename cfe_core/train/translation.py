@@ -57,7 +57,12 @@ def train(
                 f"prepare it with --max-length {limit}"
             )
         return Batches(
-            pairs.source, pairs.target, recipe.batch_tokens, start_id, pairs.scores, recipe.hinge == "sentence"
+            pairs.source,
+            pairs.target,
+            recipe.batch_tokens,
+            start_id,
+            pairs.scores,
+            recipe.hinge == "sentence",
         )
 
     def export(folder: Path) -> None:
@@ -77,13 +82,17 @@ def _check_inputs(recipe: Recipe, store: Store, held_out: Store | None) -> None:
             f"prepare the validation data with --tokenizer {store.path}"
         )
     if not (recipe.max_steps or recipe.max_epochs or (recipe.patience and held_out is not None)):
-        raise ValueError("nothing would end this run: give --max-steps, or --valid for a recipe with patience")
+        raise ValueError(
+            "nothing would end this run: give --max-steps, or --valid for a recipe with patience"
+        )
 
 
 def _check_tokenizer(init: str | Path, store: Store) -> None:
     languages = (store.vocabulary.tokenizer.init_kwargs.get(key) for key in ("src_lang", "tgt_lang"))
     if Vocabulary.load(init, *languages).fingerprint != store.vocabulary.fingerprint:
-        raise ValueError(f"{init} and {store.path} have different tokenizers: prepare the data with --tokenizer {init}")
+        raise ValueError(
+            f"{init} and {store.path} have different tokenizers: prepare the data with --tokenizer {init}"
+        )
 
 
 def _identify(store: Store, held_out: Store | None, init: str | Path | None) -> dict[str, object]:

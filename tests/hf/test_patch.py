@@ -30,11 +30,24 @@ def build(family, **settings):
     config, kind = FAMILIES[family]
     shape = {"layers": 2, "attention_heads": 2, "ffn_dim": 48, "layerdrop": 0.0}
     defaults = {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in shape.items()}
-    defaults |= {"vocab_size": VOCABULARY, "d_model": WIDTH, "max_position_embeddings": 20, "scale_embedding": True}
-    defaults |= {"pad_token_id": PAD, "eos_token_id": 2, "decoder_start_token_id": 2, "forced_eos_token_id": None}
+    defaults |= {
+        "vocab_size": VOCABULARY,
+        "d_model": WIDTH,
+        "max_position_embeddings": 20,
+        "scale_embedding": True,
+    }
+    defaults |= {
+        "pad_token_id": PAD,
+        "eos_token_id": 2,
+        "decoder_start_token_id": 2,
+        "forced_eos_token_id": None,
+    }
     model = kind(config(**defaults | {"dropout": 0.0, "attention_dropout": 0.0} | settings))
     with torch.no_grad():
-        for tensor in (*filter(lambda x: x.requires_grad, model.parameters()), getattr(model, "final_logits_bias", None)):
+        for tensor in (
+            *filter(lambda x: x.requires_grad, model.parameters()),
+            getattr(model, "final_logits_bias", None),
+        ):
             if tensor is not None:
                 tensor += 0.1 * torch.randn_like(tensor)
     fused = INTERPRETED or DEVICE.type == "cuda"
@@ -50,7 +63,9 @@ def make_batch():
         "attention_mask": mask.long(),
         "labels": labels,
         # Far above or far below any NLL, so that no hinge is near its kink.
-        "teacher_nll": torch.where(torch.rand(counted.shape) < 0.7, 0.5, 200.0).masked_fill(~counted, math.nan),
+        "teacher_nll": torch.where(torch.rand(counted.shape) < 0.7, 0.5, 200.0).masked_fill(
+            ~counted, math.nan
+        ),
     }
     return {name: x.to(DEVICE) for name, x in batch.items()}
 
@@ -73,7 +88,9 @@ def assert_same(stock, patched, batch):
     assert (output.logits is None) == patched.training
     output.loss.backward()
     expected.backward()
-    tolerance = {"rtol": 1e-9, "atol": 1e-11} if stock.dtype == torch.float64 else {"rtol": 1e-3, "atol": 2e-5}
+    tolerance = (
+        {"rtol": 1e-9, "atol": 1e-11} if stock.dtype == torch.float64 else {"rtol": 1e-3, "atol": 2e-5}
+    )
     torch.testing.assert_close(output.loss, expected, **tolerance)
     torch.testing.assert_close(*(gradients(model) for model in (patched, stock)), **tolerance)
 
@@ -99,7 +116,9 @@ def test_loss_and_gradients_equal_stock(family, objective):
 
 
 @each_family
-@pytest.mark.parametrize("targets", [["q_proj", "v_proj"], ["k_proj", "out_proj", "fc1", "lm_head"]], ids="-".join)
+@pytest.mark.parametrize(
+    "targets", [["q_proj", "v_proj"], ["k_proj", "out_proj", "fc1", "lm_head"]], ids="-".join
+)
 @pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
 def test_with_lora(family, targets):
     config = LoraConfig(
@@ -165,7 +184,10 @@ def test_layer_drop(family):
 def test_any_padding(family, layout):
     batch = make_batch()
     if layout == "left padding":
-        batch["input_ids"], batch["attention_mask"] = batch["input_ids"].flip(1), batch["attention_mask"].flip(1)
+        batch["input_ids"], batch["attention_mask"] = (
+            batch["input_ids"].flip(1),
+            batch["attention_mask"].flip(1),
+        )
     elif layout == "no mask":
         del batch["attention_mask"]
     elif layout == "ignored prefix":
@@ -208,7 +230,9 @@ def test_under_autocast_it_is_as_accurate_as_stock(family):
     with torch.autocast(DEVICE.type, torch.bfloat16):
         losses = patched(**batch).loss + stock_loss(stock, **batch)
     losses.backward()
-    ours, theirs, wanted = (torch.cat([x.flatten() for x in gradients(m).values()]) for m in (patched, stock, exact))
+    ours, theirs, wanted = (
+        torch.cat([x.flatten() for x in gradients(m).values()]) for m in (patched, stock, exact)
+    )
     assert (ours - wanted).norm() <= 2 * (theirs - wanted).norm()
 
 

@@ -3,6 +3,7 @@
 Prints a JSON line for each kernel. A stub driver names the target, and meta tensors stand in for data.
 """
 
+import contextlib
 import json
 import re
 import subprocess
@@ -38,8 +39,16 @@ def empty(*shape, dtype):
 
 
 def head(dtype, width, vocabulary, rows=3584, biased=True, smoothing=0.1):
-    layer = Head(empty(vocabulary, width, dtype=dtype), empty(vocabulary, dtype=torch.float32) if biased else None, dtype, False, False)
-    layer.sweep(empty(rows, width, dtype=dtype), empty(rows, dtype=torch.int64), smoothing, lambda _, loss: loss)
+    layer = Head(
+        empty(vocabulary, width, dtype=dtype),
+        empty(vocabulary, dtype=torch.float32) if biased else None,
+        dtype,
+        False,
+        False,
+    )
+    layer.sweep(
+        empty(rows, width, dtype=dtype), empty(rows, dtype=torch.int64), smoothing, lambda _, loss: loss
+    )
 
 
 def logits(dtype, rows=3584):
@@ -89,20 +98,30 @@ def describe(kernel):
         "threads": 32 * kernel.metadata.num_warps,
         "registers": int(usage["REG"]),
         "spilled": int(usage["STACK"]) + int(usage["LOCAL"]),
-        "instructions": sorted(set(re.findall(r"\b(?:ld|st|cp|mma|wgmma|atom|red)\.[\w.:]+", kernel.asm["ptx"]))),
+        "instructions": sorted(
+            set(re.findall(r"\b(?:ld|st|cp|mma|wgmma|atom|red)\.[\w.:]+", kernel.asm["ptx"]))
+        ),
     }
 
 
 def main(architecture):
     triton.runtime.driver.set_active(Driver(architecture))
     tiles.card = lambda device: tiles.Card(tiles.TILES[architecture], 108)
-    compiled, run = {}, JITFunction.run
+    compiled, run, guards, unguarded = {}, JITFunction.run, [], set()
+
+    @contextlib.contextmanager
+    def device_of(tensor):
+        guards.append(tensor)
+        yield
+        guards.pop()
 
     def compile_only(self, *args, warmup, **kwargs):
         kernel = run(self, *args, warmup=True, **kwargs)
         compiled[kernel.hash] = kernel
+        if not any(guard is argument for guard in guards for argument in args):
+            unguarded.add(kernel.hash)
 
-    JITFunction.run = compile_only
+    JITFunction.run, torch.cuda.device_of = compile_only, device_of
     for name, case in CASES.items():
         compiled.clear()
         case()
@@ -110,7 +129,8 @@ def main(architecture):
         for rows in (1, 777):
             case(rows=rows)
         for kernel in first:
-            print(json.dumps({"case": name, "recompiled": len(compiled) - len(first), **describe(kernel)}))
+            launch = {"recompiled": len(compiled) - len(first), "guarded": kernel.hash not in unguarded}
+            print(json.dumps({"case": name, **launch, **describe(kernel)}))
 
 
 if __name__ == "__main__":

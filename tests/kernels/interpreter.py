@@ -28,7 +28,9 @@ def mend_bfloat16():
 
     def binary_op(self, left, right, op):
         result = binary(self, widen(left), widen(right), op)
-        return narrow(result.data) if left.dtype.scalar == tl.bfloat16 and result.data.dtype != bool else result
+        return (
+            narrow(result.data) if left.dtype.scalar == tl.bfloat16 and result.data.dtype != bool else result
+        )
 
     builder.cast_impl, builder.binary_op = cast_impl, binary_op
     builder.create_dot = lambda self, a, b, *rest: dot(self, widen(a), widen(b), *rest)

@@ -28,7 +28,19 @@ def problem(lengths, dtype=torch.float32, heads=4, kv_heads=2, head_dim=16, spar
 @each_dtype
 @pytest.mark.parametrize("causal", [False, True])
 def test_attention_equals_a_loop_over_the_segments(dtype, causal):
-    lengths = [(5, 5), (1, 1), (0, 4), (3, 0), (17, 9), (9, 33), (0, 0), (12, 14), (300, 290), (2, 400), (200, 3)]
+    lengths = [
+        (5, 5),
+        (1, 1),
+        (0, 4),
+        (3, 0),
+        (17, 9),
+        (9, 33),
+        (0, 0),
+        (12, 14),
+        (300, 290),
+        (2, 400),
+        (200, 3),
+    ]
     ours, plain, inputs = problem(lengths, dtype)
     assert_accurate(lambda *x: ours(*x, causal=causal), lambda *x: plain(*x, causal=causal), inputs)
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import cfe_core as cfe
 from cfe_kernels import portable
 from tests import oracle
-from tests.oracle import DEVICE, KERNELS, assert_accurate, each_dtype, randint, randn
+from tests.oracle import DEVICE, KERNELS, ON_HOST, assert_accurate, each_dtype, randint, randn
 
 each_reduction = pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 
@@ -23,11 +23,13 @@ def problem(dtype, shape=(3, 17), width=40, vocabulary=301):
     return randn(*shape, width, dtype=dtype), weight, randn(vocabulary, dtype=dtype), target
 
 
-@pytest.fixture(params=[None, 16], ids=["one chunk", "chunks"])
-def chunk(request, monkeypatch):
-    if request.param:
+@pytest.fixture(params=["one chunk", "chunks", *["chunks as on a device"] * ON_HOST])
+def chunk(request, monkeypatch, as_on_a_device):
+    if request.param != "one chunk":
         for kernels in (KERNELS, portable):
-            monkeypatch.setattr(kernels, "chunk_rows", lambda *_: request.param)
+            monkeypatch.setattr(kernels, "chunk_rows", lambda *_: 16)
+    if "device" in request.param:
+        as_on_a_device()
 
 
 @each_dtype
@@ -59,7 +61,11 @@ def test_linear_cross_entropy(dtype, reduction, epsilon, chunk):
 @pytest.mark.parametrize("grouped", [False, True])
 def test_hinges(dtype, reduction, grouped, chunk):
     *inputs, target = problem(dtype, (2, 17))
-    options = {"margin": 0.3, "groups": randint(2, *target.shape) if grouped else None, "reduction": reduction}
+    options = {
+        "margin": 0.3,
+        "groups": randint(2, *target.shape) if grouped else None,
+        "reduction": reduction,
+    }
     teacher = oracle.teacher_for(F.linear(*inputs), target, options["groups"])
     teacher[:, 3] = math.inf
     assert_accurate(
@@ -101,7 +107,9 @@ def test_cfe_loss_reports_its_parts_detached(reduction):
     hinges = oracle.hinge(second @ weight.T, target, teacher, reduction="none")
     torch.testing.assert_close(result.mle, oracle.cross_entropy(hidden @ weight.T, target, 0.1, reduction))
     torch.testing.assert_close(result.hinge, oracle.reduce(hinges, target, reduction))
-    torch.testing.assert_close(result.fluency_nll, oracle.cross_entropy(second @ weight.T, target, 0.0, reduction))
+    torch.testing.assert_close(
+        result.fluency_nll, oracle.cross_entropy(second @ weight.T, target, 0.0, reduction)
+    )
     torch.testing.assert_close(result.open_share, (hinges > 0).sum() / (target != -100).sum())
     torch.testing.assert_close(result.total, result.mle + result.hinge)
     assert [part.requires_grad for part in result] == [True, False, False, False, False]
@@ -134,7 +142,9 @@ def test_a_run_survives_an_ignored_token_and_ends_with_its_row():
     teacher = torch.tensor([[0, math.nan, 1, 0], [3, math.inf, 0, math.inf]], device=DEVICE)
     shared = (0.1 + 2 * nll - 1) / 2
     expected = torch.tensor([[shared, 0, shared, 0.1 + nll], [0, 0, 0, 0]], device=DEVICE)
-    torch.testing.assert_close(cfe.cfe_hinge(logits, target, teacher, groups=groups, reduction="none"), expected)
+    torch.testing.assert_close(
+        cfe.cfe_hinge(logits, target, teacher, groups=groups, reduction="none"), expected
+    )
     torch.testing.assert_close(cfe.cfe_hinge(logits, target, teacher, groups=groups), expected.sum() / 7)
 
 
@@ -173,7 +183,9 @@ def test_any_shape(shape, width, vocabulary, reduction, epsilon, seed):
     teacher = oracle.teacher_for(F.linear(*inputs[1:]), target, groups)
     options = {"groups": groups, "reduction": reduction}
     ours = oracle.differentiate(
-        lambda h, f, w, b: cfe.cfe_loss(h, f, w, target, teacher, bias=b, label_smoothing=epsilon, **options).total,
+        lambda h, f, w, b: (
+            cfe.cfe_loss(h, f, w, target, teacher, bias=b, label_smoothing=epsilon, **options).total
+        ),
         inputs,
     )
     exact = oracle.differentiate(

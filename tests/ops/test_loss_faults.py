@@ -179,7 +179,11 @@ def test_any_strides_and_no_input_is_overwritten(dtype):
 
     def total(h, w, b, z, target, teacher):
         both = cfe.cfe_loss(h, h, w, target, teacher, bias=b).total
-        return both + cfe.cross_entropy(z, target) + cfe.cfe_hinge(z.flatten(0, 1).T.contiguous().T, target.flatten(), teacher.flatten())
+        return (
+            both
+            + cfe.cross_entropy(z, target)
+            + cfe.cfe_hinge(z.flatten(0, 1).T.contiguous().T, target.flatten(), teacher.flatten())
+        )
 
     inputs = [hidden, weight, bias, logits, target, teacher]
     strided, copies = [scattered(x) for x in inputs], [x.clone() for x in inputs]
@@ -199,7 +203,11 @@ def test_nothing_to_learn_gives_zeros(dtype, reduction, rows):
     def total(h, w, b):
         options = {"groups": target, "reduction": reduction}
         both = cfe.cfe_loss(h, h, w, target, teacher, bias=b, **options).total
-        return both + cfe.cfe_hinge(h @ w.T, target, teacher, **options) + unfused(h, w, target, reduction=reduction)
+        return (
+            both
+            + cfe.cfe_hinge(h @ w.T, target, teacher, **options)
+            + unfused(h, w, target, reduction=reduction)
+        )
 
     assert not any(result.any() for result in oracle.differentiate(total, [hidden, weight, bias]))
 
@@ -232,9 +240,15 @@ def test_garbage_at_ignored_positions_is_never_used(dtype, reduction):
 @pytest.mark.parametrize("host", [True, False], ids=["host", "device"])
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("target", 301), ("target", -1), ("target", 2**40), ("teacher_nll", math.nan), ("teacher_nll", -math.inf)],
+    [
+        ("target", 301),
+        ("target", -1),
+        ("target", 2**40),
+        ("teacher_nll", math.nan),
+        ("teacher_nll", -math.inf),
+    ],
 )
-def test_a_bad_value_raises_on_the_host_and_gives_nan_on_a_device(dtype, host, name, value, monkeypatch):
+def test_a_bad_value_raises_on_the_host_and_gives_nan_on_a_device(dtype, host, name, value, as_on_a_device):
     hidden, weight, _, target = problem(dtype, (4,))
     values = {"target": target.clamp(min=0), "teacher_nll": randn(4)}
     values[name][2] = value
@@ -245,7 +259,7 @@ def test_a_bad_value_raises_on_the_host_and_gives_nan_on_a_device(dtype, host, n
     if host and not ON_HOST:
         pytest.skip("this back end never reads values")
     if not host:
-        monkeypatch.setattr("cfe_kernels.portable.on_host", lambda _: False)
+        as_on_a_device()
     for loss in losses:
         if host:
             with pytest.raises(ValueError, match=f"{name} must be .* got {value}"):

@@ -74,7 +74,10 @@ def seeded(function):
 def test_dropout_is_the_same_forward_and_backward(dtype):
     x, residual, weight, bias, constant = inputs = problem(dtype, 20, 50, 96)
     dropped = seeded(lambda *inputs: ours(*inputs, dropout_p=0.25))
-    kept = dropped(torch.ones_like(x), torch.zeros_like(residual), weight, bias, torch.ones_like(constant))[1] != 0
+    kept = (
+        dropped(torch.ones_like(x), torch.zeros_like(residual), weight, bias, torch.ones_like(constant))[1]
+        != 0
+    )
     assert_accurate(dropped, lambda *inputs: plain(*inputs, noise=kept.double() / 0.75), inputs)
 
 

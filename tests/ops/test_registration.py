@@ -35,10 +35,20 @@ def arguments(name, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["float32", "float16"])
 @pytest.mark.parametrize(
     "name",
-    ["kernel_targets", "logit_losses", "token_losses", "summed_losses", "residual_layer_norm", "dropout", "attention"],
+    [
+        "kernel_targets",
+        "logit_losses",
+        "token_losses",
+        "summed_losses",
+        "residual_layer_norm",
+        "dropout",
+        "attention",
+    ],
 )
 def test_opcheck(name, dtype):
-    assert set(torch.library.opcheck(getattr(torch.ops.cfe, name), arguments(name, dtype)).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(getattr(torch.ops.cfe, name), arguments(name, dtype)).values()) == {
+        "SUCCESS"
+    }
 
 
 def test_a_sublayer_with_dropout_compiles_whole():
@@ -47,7 +57,9 @@ def test_a_sublayer_with_dropout_compiles_whole():
     def sublayer(x, residual, weight):
         mixed = cfe.varlen_attention(x, x, x, offsets, offsets, 4, 4, 0.1, causal=True).flatten(1)
         constant = cfe.ones_cross_attention(weight, None, weight, None)
-        return cfe.residual_layer_norm(mixed, residual, weight[0], weight[1], constant=constant, dropout_p=0.1)
+        return cfe.residual_layer_norm(
+            mixed, residual, weight[0], weight[1], constant=constant, dropout_p=0.1
+        )
 
     inputs, results = [randn(6, 2, 8), randn(12, 16), randn(16, 16)], []
     for function in (sublayer, torch.compile(sublayer, fullgraph=True, backend="aot_eager")):

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from cfe_kernels.portable.dropout import Masks, keep_scale
-from cfe_kernels.portable.memory import wide
+from cfe_kernels.precision import wide
 
 _STEP = 16  # sentences share a bucket when their lengths round up to one multiple of this
 _TILE = 128  # queries whose scores are held at once
@@ -42,7 +42,8 @@ def attention_layout(
     q_start, k_start = q_edges[1:] - q_len, k_edges[:-1]
 
     buckets = []
-    q_rows, k_rows, visible, k_real = ([np.empty(0, np.int64)] for _ in range(4))
+    nothing: np.ndarray = np.empty(0, np.int64)
+    q_rows, k_rows, visible, k_real = [nothing], [nothing], [nothing], [nothing]
     for members in _bucket_members(q_len, k_len):
         lq, lk = q_len[members, None], k_len[members, None]
         i, j = np.arange(lq.max()), np.arange(lk.max())
@@ -165,7 +166,10 @@ def attention_backward(
         upstream.unflatten(0, (bucket.segments, -1)).mul_(bucket.visible.clamp(max=1).to(keys.dtype))
         d_queries, d_keys, d_values = [], keys.new_empty(keys.shape), values.new_empty(values.shape)
         for tile, probabilities in bucket.probabilities(queries, keys, scale):
-            weights, d_weights = probabilities, torch.bmm(upstream[:, tile], values.mT).to(probabilities.dtype)
+            weights, d_weights = (
+                probabilities,
+                torch.bmm(upstream[:, tile], values.mT).to(probabilities.dtype),
+            )
             if masks:
                 noise = masks.draw(weights.shape).to(weights.dtype).mul_(keep_scale(p))
                 weights, d_weights = weights * noise, d_weights.mul_(noise)

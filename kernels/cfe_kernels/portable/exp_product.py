@@ -19,7 +19,13 @@ def has_exp_product(weight: Tensor) -> bool:
 
 
 def exp_product(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, t: Tensor, smoothing: float, out: Tensor
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    t: Tensor,
+    smoothing: float,
+    out: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """Fills `out`, a `logits_workspace`, and returns each row's NLL and unit.
 

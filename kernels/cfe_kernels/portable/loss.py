@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from cfe_kernels.portable.memory import blocks, on_host, wide
+from cfe_kernels.portable.memory import blocks, on_host
+from cfe_kernels.precision import wide
 
 # The C library reuses blocks of up to this size. A larger one costs a page fault for each page, every call.
 _WORKSPACE_BYTES = 32_000 << 10

@@ -16,11 +16,6 @@ def on_host(tensor: Tensor) -> bool:
     return tensor.is_cpu
 
 
-def wide(dtype: torch.dtype) -> torch.dtype:
-    """The type in which sums of `dtype` are kept."""
-    return torch.promote_types(dtype, torch.float32)
-
-
 def blocks(tensor: Tensor) -> Iterator[slice]:
     """Slices of the first axis, each small enough that several passes over it cost about one."""
     threads = torch.get_num_threads()

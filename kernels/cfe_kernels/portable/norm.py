@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from cfe_kernels.portable.dropout import Masks, keep_scale
-from cfe_kernels.portable.memory import wide
+from cfe_kernels.precision import wide
 
 
 def norm_forward(

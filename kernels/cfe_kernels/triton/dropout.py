@@ -25,7 +25,13 @@ def keep_mask(seed: tl.tensor, block: tl.tensor, threshold: tl.tensor, SIZE: tl.
 
 @triton.jit(do_not_specialize=["threshold"])
 def _dropout(
-    x: tl.tensor, out: tl.tensor, seed: tl.tensor, size: int, threshold: int, scale: float, BLOCK: tl.constexpr
+    x: tl.tensor,
+    out: tl.tensor,
+    seed: tl.tensor,
+    size: int,
+    threshold: int,
+    scale: float,
+    BLOCK: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(x + index, mask=index < size).to(tl.float32)

@@ -25,7 +25,9 @@ _LARGEST_SUM, _LOG2_E = tl.constexpr(LARGEST_SUM), tl.constexpr(LOG2_E)
 
 
 def has_exp_product(weight: Tensor) -> bool:
-    return weight.dtype == torch.bfloat16 and weight.shape[1] <= tiles.card(weight.device).tiles.widest_epilogue
+    return (
+        weight.dtype == torch.bfloat16 and weight.shape[1] <= tiles.card(weight.device).tiles.widest_epilogue
+    )
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -75,7 +77,9 @@ def _product(
 
     if not REDO:
         target = tl.load(targets + safe_row).to(tl.int32)
-        t = tl.where(target < 0, float("inf"), tl.load(target_logits + safe_row))  # a skipped row is all zeros
+        t = tl.where(
+            target < 0, float("inf"), tl.load(target_logits + safe_row)
+        )  # a skipped row is all zeros
         z = tl.exp2(z * _LOG2_E - (t * _LOG2_E)[:, None])
         z = tl.where(column[None, :] == target[:, None], 0.0, z)
         if V % COLUMNS != 0:
@@ -120,7 +124,13 @@ def _finish(
 
 
 def exp_product(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, t: Tensor, smoothing: float, out: Tensor
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    t: Tensor,
+    smoothing: float,
+    out: Tensor,
 ) -> tuple[Tensor, Tensor]:
     (rows, width), vocabulary, device = hidden.shape, len(weight), hidden.device
     choice = tiles.card(device).tiles
@@ -129,7 +139,7 @@ def exp_product(
     nll, unit = torch.empty_like(t), torch.empty_like(t)
     partial_sums = torch.empty(rows, parts, dtype=torch.float32, device=device)
     redo = torch.zeros(rows, dtype=torch.int32, device=device)
-    with torch.cuda.device_of(hidden):
+    with torch.cuda.device_of(out):
         for again in (False, True):
             _product[(triton.cdiv(rows, tile_rows), parts)](
                 *(hidden, weight, bias, target, t, out, partial_sums, redo, rows),

@@ -158,7 +158,9 @@ def _softmax_rows(
             t = tl.load(logits + target, mask=target < V, other=float("nan")).to(tl.float32)
             if bias is not None:
                 t += tl.load(bias + target, mask=target < V, other=0.0).to(tl.float32)
-        tl.store(losses + row, softmax_row(logits, bias, out, target, t, scale, smoothing, UNIFORM, V, SPAN, BLOCK))
+        tl.store(
+            losses + row, softmax_row(logits, bias, out, target, t, scale, smoothing, UNIFORM, V, SPAN, BLOCK)
+        )
     else:
         tl.store(losses + row, 0.0)
         if out is not None:

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+OUT ?= results
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: demo install test lint bench gpu-check gpu-peers
+
+demo: $(READY)
+	$(BIN)/cfe demo
+
+install: $(READY)
+
+test: $(READY)
+	$(BIN)/pytest $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+bench: $(READY)
+	mkdir -p "$(OUT)"
+	$(BIN)/pytest bench --benchmark-quiet --benchmark-json="$(OUT)/bench.json" $(ARGS)
+
+# Installs nothing: it runs the checkout on the torch, transformers and pytest that PYTHON has.
+gpu-check:
+	$(PYTHON) bench/gpu_check.py --out "$(OUT)" $(ARGS)
+
+# Fetches the GPU peers beforehand, for a machine that has no network.
+gpu-peers:
+	$(PYTHON) -m pip install --quiet --no-deps --no-compile --upgrade --target .peers liger-kernel cut-cross-entropy
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@

@@ -1,0 +1,102 @@
+"""Tests the kernels on this machine's GPU, then runs the headline benchmarks, in under eight minutes.
+
+It needs no network and no install, goes on past a failure, and prints one table last.
+"""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).resolve().parents[1]
+# The tests mostly wait for the compiler, so they run side by side.
+TESTS = {
+    "loss": ["tests/ops/test_loss.py", "-k", "not any_shape"],
+    "shapes": ["tests/ops/test_loss.py", "-k", "any_shape"],
+    "faults": ["tests/ops/test_loss_faults.py"],
+    "norm": ["tests/ops/test_norm.py", "tests/ops/test_ones.py"],
+    "attention": ["tests/ops/test_attention.py", "tests/ops/test_registration.py"],
+    "models": ["tests/hf"],
+    "trainer": ["tests/train/test_step.py", "tests/train/test_train.py"],
+}
+BENCHMARKS = {
+    "loss-speed": ["bench/test_loss.py", "-k", "cfe_loss or workspace or 4096x512 or 4096x4096"],
+    "step-speed": ["bench/test_step.py", "--no-compile"],
+}
+TEST_SECONDS, BENCHMARK_SECONDS, GRACE_SECONDS = 170, 130, 10
+TABLE_MARK = "Medians, and each over ours."
+
+
+class Job:
+    def __init__(self, arguments: list[str], seconds: float, device: str) -> None:
+        path = os.pathsep.join(str(ROOT / folder) for folder in (".", "kernels", ".peers"))
+        self._output = tempfile.TemporaryFile("w+", encoding="utf-8")  # noqa: SIM115
+        self._deadline = time.monotonic() + seconds
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "pytest", "-q", "--tb=short", "--disable-warnings", *arguments],
+            cwd=ROOT,
+            env=os.environ | {"PYTHONPATH": path, "CFE_TEST_DEVICE": device, "PYTHONUTF8": "1"},
+            stdout=self._output,
+            stderr=subprocess.STDOUT,
+        )
+
+    def finish(self) -> tuple[str, str]:
+        """The verdict and the output. Interrupted at its deadline, pytest still reports what it has."""
+        late = False
+        for stop, patience in ((signal.SIGINT, 0), (signal.SIGKILL, GRACE_SECONDS)):
+            try:
+                self._process.wait(max(self._deadline + patience - time.monotonic(), 0))
+            except subprocess.TimeoutExpired:
+                late = True
+                self._process.send_signal(stop)
+        verdict = "FAILED" if self._process.wait() else "ok"
+        with self._output as output:
+            output.seek(0)
+            return "OUT OF TIME" if late else verdict, output.read()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, required=True, help="the folder for the full results")
+    parser.add_argument(
+        "--part", action="append", choices=[*TESTS, *BENCHMARKS], help="only this; may repeat"
+    )
+    parser.add_argument(
+        "--rehearse", action="store_true", help="at tiny sizes, on the CPU if there is no GPU"
+    )
+    options = parser.parse_args()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cpu" and not options.rehearse:
+        parser.error("torch sees no GPU")
+    parts, out = options.part or [*TESTS, *BENCHMARKS], options.out.resolve()
+    out.mkdir(parents=True, exist_ok=True)
+
+    jobs = {name: Job(TESTS[name], TEST_SECONDS, device) for name in parts if name in TESTS}
+    results = {name: job.finish() for name, job in jobs.items()}
+    for name in filter(BENCHMARKS.__contains__, parts):
+        arguments = [*BENCHMARKS[name], "--benchmark-quiet", f"--benchmark-json={out / name}.json"]
+        arguments += ["--tiny", "--no-compile"] * options.rehearse
+        results[name] = Job(arguments, BENCHMARK_SECONDS, device).finish()
+
+    log = "".join(f"==== {name}: {verdict}\n{output}\n" for name, (verdict, output) in results.items())
+    (out / "gpu-check.log").write_text(log, encoding="utf-8")
+    print(torch.cuda.get_device_name() if device == "cuda" else "no GPU: a rehearsal", end="")
+    for _, output in results.values():
+        print(output.partition(TABLE_MARK)[2], end="")
+    print()
+    for name, (verdict, output) in results.items():
+        lines = output.partition(TABLE_MARK)[0].splitlines()
+        failures = [line[:160] for line in lines if line.startswith(("FAILED", "ERROR"))]
+        counts = next((line for line in reversed(lines) if " in " in line and line[:1].isdigit()), "")
+        print(f"{name:<12}{verdict:<13}{counts}", *failures[:3], sep="\n    ")
+    return int(any(verdict != "ok" for verdict, _ in results.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cfe_core.data.batches import Batches
+from cfe_core.data.store import Scores, Sentences
+
+
+def sentences(lengths, first=0):
+    return Sentences(np.arange(sum(lengths), dtype=np.int32) + first, np.cumsum([0, *lengths]))
+
+
+@given(st.lists(st.tuples(st.integers(1, 30), st.integers(1, 30)), min_size=1), st.integers(1, 80))
+def test_an_epoch_holds_every_pair_once_in_batches_that_are_full(lengths, budget):
+    epoch = Batches(*map(sentences, zip(*lengths, strict=True)), budget, 0).epoch((1, 0))
+    assert sorted(np.concatenate(epoch)) == list(range(len(lengths)))
+    sizes = np.array(lengths)
+    for batch, following in zip(epoch, [*epoch[1:], None], strict=True):
+        assert len(batch) == 1 or sizes[batch].sum(0).max() <= budget
+        assert following is None or sizes[[*batch, following[0]]].sum(0).max() > budget
+
+
+def test_the_order_follows_the_seed_and_not_the_lengths():
+    side = sentences(range(1, 201))
+    first, again, second = (np.concatenate(Batches(side, side, 999, 0).epoch((1, n))) for n in (0, 0, 1))
+    assert first.tolist() == again.tolist() != second.tolist()
+    assert abs(np.corrcoef(first, range(200))[0, 1]) < 0.3
+
+
+@pytest.mark.parametrize(
+    ("starts", "by_sentence", "groups"),
+    [(None, False, None), ([1, 0, 1, 1, 1, 0], False, [1, 2, 2, 3, 3]), (None, True, [1, 1, 1, 2, 2])],
+)
+def test_a_batch_shifts_each_target_on_its_own(starts, by_sentence, groups):
+    scores = Scores("teacher", np.arange(6, dtype=np.float32), starts and np.array(starts, bool))
+    data = Batches(sentences([1, 4, 2]), sentences([2, 1, 3], first=10), 99, 7, scores, by_sentence)
+    batch = data.load(np.array([2, 0]), torch.device("cpu"))
+    assert (batch.source.ids.tolist(), batch.source.positions.tolist()) == ([5, 6, 0], [0, 1, 0])
+    assert batch.labels.tolist() == [13, 14, 15, 10, 11]
+    assert batch.decoder.ids.tolist() == [7, 13, 14, 7, 10]
+    assert batch.decoder.positions.tolist() == [0, 1, 2, 0, 1]
+    assert batch.teacher_nll.tolist() == [3, 4, 5, 0, 1]
+    assert (batch.groups if groups is None else batch.groups.tolist()) == groups

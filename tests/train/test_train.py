@@ -1,0 +1,217 @@
+"""Whole runs, on the toy corpus."""
+
+import json
+import os
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from cfe_core.cli import main
+from cfe_core.data.prepare import prepare
+from cfe_core.data.store import Scores
+from cfe_core.devices import default_device
+from cfe_core.evaluate.decoding import load_translator, translate
+from cfe_core.train import Recipe, train
+from cfe_core.train.step import Step
+from tests.hf.test_patch import build
+from tests.pretrained import write_lines
+from tests.tokenizers import ENGLISH, GERMAN, LANGUAGES, published
+
+SMALL = {"width": 32, "layers": 1, "heads": 2, "feed_forward": 32, "positions": 96, "batch_tokens": 400}
+RECIPE = Recipe(**SMALL, learning_rate=0.01, warmup_steps=4, max_steps=6, log_every=1, beam=2)
+
+
+def prepared(folder, name, lines, **tokenizer):
+    write_lines(folder / "de", GERMAN[lines])
+    write_lines(folder / "en", ENGLISH[lines])
+    return prepare([folder / "de"], [folder / "en"], folder / name, **tokenizer).store
+
+
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory):
+    """A folder with scored pairs in `train`, and others in `valid`."""
+    folder = tmp_path_factory.mktemp("corpus")
+    store = prepared(folder, "train", slice(60), vocab_size=200)
+    store.add_scores(Scores("a teacher", np.full(len(store.target.tokens), 2, np.float32)))
+    prepared(folder, "valid", slice(60, 80), tokenizer=store.path)
+    return folder
+
+
+def log_of(run):
+    lines = map(json.loads, (run / "log.jsonl").read_text().splitlines())
+    return [{key: value for key, value in line.items() if key != "tokens_per_second"} for line in lines]
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def test_plain_transformers_loads_a_run_and_gives_its_loss_and_translations(corpus, tmp_path):
+    recipe = replace(RECIPE, max_steps=40, precision="float32", smoothing="torch")
+    end = train(recipe, corpus / "train", tmp_path, valid=corpus / "valid")
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "best").to(default_device())
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "best")
+    batch = tokenizer(GERMAN[60:80], text_target=ENGLISH[60:80], padding=True, return_tensors="pt").to(
+        model.device
+    )
+    labels = batch.pop("labels")
+    labels[labels == tokenizer.pad_token_id] = -100
+    logits = model(**batch, labels=labels).logits
+    loss = torch.nn.functional.cross_entropy(logits.transpose(1, 2), labels, label_smoothing=0.1)
+    assert end.best_loss == pytest.approx(loss.item(), rel=1e-4)
+    assert end.best_loss < log_of(tmp_path)[0]["loss"] - 1
+    plain = tokenizer.batch_decode(model.generate(**batch), skip_special_tokens=True)
+    assert translate(*load_translator(tmp_path), GERMAN[60:80]) == plain
+
+
+def test_cfe_fine_tuning_starts_from_the_model_and_lowers_the_hinge(corpus, tmp_path):
+    train(replace(RECIPE, max_steps=30), corpus / "train", tmp_path / "base")
+    train(
+        replace(RECIPE, max_steps=30, objective="cfe"),
+        corpus / "train",
+        tmp_path / "cfe",
+        init=tmp_path / "base",
+    )
+    base, tuned = log_of(tmp_path / "base"), log_of(tmp_path / "cfe")
+    assert "hinge" not in base[0]
+    assert tuned[0]["mle"] == pytest.approx(base[-1]["mle"], abs=0.3)
+    assert tuned[-1]["hinge"] < tuned[0]["hinge"] - 0.3
+    assert tuned[-1]["loss"] == pytest.approx(tuned[-1]["mle"] + tuned[-1]["hinge"])
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="bit for bit is promised on the CPU only")
+@pytest.mark.parametrize("stop", ["at its last step", "by a crash", "between two renames"])
+def test_a_stopped_run_resumes_bit_for_bit(corpus, tmp_path, monkeypatch, stop):
+    recipe = replace(RECIPE, objective="cfe", max_steps=9, accumulate=2, valid_every=2)
+
+    def run(name, **changes):
+        return train(replace(recipe, **changes), corpus / "train", tmp_path / name, valid=corpus / "valid")
+
+    unbroken = run("unbroken")
+    if stop == "by a crash":
+        step = Step.__call__
+        with monkeypatch.context() as crash, pytest.raises(ZeroDivisionError):
+            crash.setattr(Step, "__call__", lambda *arguments: 1 / (arguments[-1] != 6) and step(*arguments))
+            run("broken")
+    else:
+        run("broken", max_steps=4)
+    if stop == "between two renames":
+        os.renames(tmp_path / "broken/last", tmp_path / "broken/.last.partial-x/old")
+    assert run("broken") == unbroken
+    assert unbroken.epoch > 1
+    assert log_of(tmp_path / "broken") == log_of(tmp_path / "unbroken")
+    assert sorted(entry.name for entry in (tmp_path / "broken").iterdir()) == ["best", "last", "log.jsonl"]
+    for folder in ("best", "last"):
+        torch.testing.assert_close(
+            *(weights(tmp_path / x / folder) for x in ("broken", "unbroken")), rtol=0, atol=0
+        )
+
+
+def test_patience_ends_the_run_and_best_keeps_the_best(corpus, tmp_path, monkeypatch):
+    losses = iter([5.0, 6.0, 4.0, 4.5, 4.0, 3.0])
+    monkeypatch.setattr(Step, "evaluate", lambda *_: next(losses))
+    recipe = replace(RECIPE, max_steps=0, valid_every=2, patience=2)
+    end = train(recipe, corpus / "train", tmp_path / "run", valid=corpus / "valid")
+    assert (end.step, end.best_step, end.best_loss) == (10, 6, 4.0)
+    train(replace(recipe, max_steps=6), corpus / "train", tmp_path / "six")
+    torch.testing.assert_close(
+        weights(tmp_path / "run/best"), weights(tmp_path / "six/last"), rtol=0, atol=0.02
+    )
+    assert (
+        weights(tmp_path / "run/last")["model.shared.weight"]
+        - weights(tmp_path / "six/last")["model.shared.weight"]
+    ).abs().max() > 0.02
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_and_spares_the_checkpoint(corpus, tmp_path):
+    with pytest.raises(ValueError, match="not finite by step"):
+        train(replace(RECIPE, learning_rate=1e30, save_every=1), corpus / "train", tmp_path)
+    assert all(x.isfinite().all() for x in weights(tmp_path / "last").values())
+
+
+def test_another_run_or_other_files_are_never_overwritten(corpus, tmp_path):
+    train(RECIPE, corpus / "train", tmp_path / "run")
+    with pytest.raises(ValueError, match=r"holds another run \(learning_rate was 0.01, is 0.02\)"):
+        train(replace(RECIPE, learning_rate=0.02), corpus / "train", tmp_path / "run")
+    with pytest.raises(ValueError, match=r"holds another run \(data was"):
+        train(RECIPE, corpus / "valid", tmp_path / "run")
+    with pytest.raises(ValueError, match="is not empty and holds no run"):
+        train(RECIPE, corpus / "train", tmp_path / "run/best")
+    shutil.rmtree(tmp_path / "run/last")
+    with pytest.raises(ValueError, match="is not empty and holds no run"):
+        train(RECIPE, corpus / "train", tmp_path / "run")
+
+
+class Payload:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def test_a_checkpoint_runs_no_code_and_names_its_version(corpus, tmp_path):
+    (tmp_path / "last").mkdir()
+    torch.save({"version": 1, "identity": Payload(tmp_path / "ran")}, tmp_path / "last/trainer.pt")
+    with pytest.raises(ValueError, match="holds more than tensors"):
+        train(RECIPE, corpus / "train", tmp_path)
+    assert not (tmp_path / "ran").exists()
+    torch.save({"version": 2}, tmp_path / "last/trainer.pt")
+    with pytest.raises(ValueError, match="has format version 2"):
+        train(RECIPE, corpus / "train", tmp_path)
+
+
+def test_inputs_that_do_not_belong_together_are_refused_before_anything_is_written(corpus, tmp_path):
+    other, out = prepared(tmp_path, "other", slice(60), vocab_size=180).path, tmp_path / "out"
+    train(RECIPE, other, tmp_path / "init")
+    for recipe, data, options, message in [
+        (replace(RECIPE, objective="cfe"), other, {}, "CFE needs a teacher's scores"),
+        (RECIPE, corpus / "train", {"valid": other}, "prepare the validation data with --tokenizer"),
+        (RECIPE, corpus / "train", {"init": tmp_path / "init"}, "prepare the data with --tokenizer"),
+        (replace(RECIPE, positions=8), other, {}, "prepare it with --max-length 8"),
+        (replace(RECIPE, max_steps=0, patience=3), other, {}, "nothing would end this run"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            train(recipe, data, out, **options)
+    assert not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("layout", "family"),
+    [
+        *((layout, None) for layout in ("llama", "gpt2", "nllb", "mbart25", "marian-two")),
+        *(("nllb", "m2m_100"), ("mbart25", "mbart"), ("mbart50", "mbart"), ("bart", "bart")),
+    ],
+)
+def test_any_tokenizer_learns_a_pair_by_heart_from_scratch_or_from_its_model(layout, family, tmp_path):
+    folder = published(layout, tmp_path)
+    languages = dict(zip(("source_lang", "target_lang"), LANGUAGES.get(layout, ()), strict=False))
+    store = prepared(tmp_path, "data", slice(2), tokenizer=folder, **languages)
+    if family:
+        ids = {"pad_token_id": store.vocabulary.pad_id, "eos_token_id": store.vocabulary.eos_id}
+        build(
+            family, vocab_size=store.vocabulary.source_size, max_position_embeddings=96, **ids
+        ).save_pretrained(folder)
+    recipe = replace(RECIPE, max_steps=120, decay_steps=150, dropout=0.0, log_every=50, beam=1)
+    train(recipe, store.path, tmp_path / "run", init=folder if family else None)
+    assert translate(*load_translator(tmp_path / "run"), GERMAN[:2]) == ENGLISH[:2]
+
+
+def test_the_commands(corpus, tmp_path, capsys):
+    def cfe(command):
+        with pytest.raises(SystemExit) as stop:
+            main(command.split())
+        return stop.value.code, *capsys.readouterr()
+
+    settings = " ".join(f"--set {key}={value}" for key, value in SMALL.items())
+    command = f"train tiny-cfe --data {corpus / 'train'} --out {tmp_path} --max-steps 3 --seed 5 {settings}"
+    assert cfe(command)[:2] == cfe(command)[:2] == (0, f"{tmp_path / 'best'}: step 3 of 3\n")
+    assert [line["step"] for line in log_of(tmp_path)] == [1, 3]
+    status, _, error = cfe(f"{command} --set hinge=word")
+    assert (status, error) == (1, "error: the recipe's hinge must be one of token, sentence; got 'word'\n")
+    assert "back end" in cfe("info")[1]
