@@ -8,7 +8,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from cfe_core.data.corpus import read_parallel
-from cfe_core.data.store import MANIFEST, SCORES, Pair, Store
+from cfe_core.data.store import SCORES, Pair, Store, own_entries
 from cfe_core.data.vocabulary import Vocabulary
 from cfe_core.progress import progress
 
@@ -123,8 +123,12 @@ def _check_destination(out: Path, inputs: list[Path], overwrite: bool) -> None:
             raise ValueError(f"{out} holds the input {file}: choose a folder of its own for --out")
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return
-    if not (out / MANIFEST).is_file():
+    if (own := own_entries(out)) is None:
         raise ValueError(f"{out} exists and is not prepared data: choose another --out")
+    if others := sorted({entry.name for entry in out.iterdir()} - own):
+        raise ValueError(
+            f"{out} also holds {others[0]}, which would be lost: move it, or choose another --out"
+        )
     if (out / SCORES).exists() and not overwrite:
         raise ValueError(f"{out} holds a teacher's scores: choose another --out, or give --overwrite")
 

@@ -7,6 +7,12 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 
+def model_folder(name_or_path: str | Path) -> str | Path:
+    """A run's folder stands for its best model or, before the first validation, its latest."""
+    saved = (Path(name_or_path) / name for name in ("", "best", "last"))
+    return next((folder for folder in saved if (folder / "config.json").is_file()), name_or_path)
+
+
 def load_tokenizer(name_or_path: str | Path) -> PreTrainedTokenizerBase:
     """Given a model without tokenizer files, `transformers` makes up a tokenizer that knows no text."""
     tokenizer = _load(AutoTokenizer, "a tokenizer", name_or_path)

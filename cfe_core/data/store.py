@@ -1,10 +1,10 @@
 """The token store: sentence pairs as flat little-endian arrays in a folder, memory-mapped when read.
 
-store.json                      {"version": 1, "pairs": n, "fingerprint": ...}
+store.json                      {"version": 1, "pairs": n, "fingerprint": ..., "files": {name: SHA-256}}
 source.bin, source.offsets      int32 ids; int64 [n + 1], where each sentence starts
 target.bin, target.offsets      the same for the labels
 text.bin, text.offsets          the targets as they were written, in UTF-8
-scores/scores.json              {"teacher": ..., "fingerprint": ..., "grouped": ...}
+scores/scores.json              {"teacher": ..., "fingerprint": ..., "grouped": ..., "files": ...}
 scores/nll.bin, starts.bin      float32 and bool, one for each target token
 and the tokenizer's own files
 """
@@ -108,7 +108,10 @@ class Store:
         with staged(Path(path)) as folder:
             count = _write_columns(folder, chunks)
             vocabulary.save(folder)
-            _write_json(folder / MANIFEST, version=VERSION, pairs=count, fingerprint=_fingerprint(folder))
+            files = _digests(folder)
+            _write_json(
+                folder / MANIFEST, version=VERSION, pairs=count, fingerprint=_fingerprint(files), files=files
+            )
         return cls.open(path)
 
     @classmethod
@@ -121,7 +124,7 @@ class Store:
             raise ValueError(
                 f"{path} has format version {version}, and this cfe-core reads {VERSION}: upgrade it"
             )
-        count, fingerprint = _read_json(path / MANIFEST, "pairs", "fingerprint")
+        count, fingerprint, files = _read_json(path / MANIFEST, "pairs", "fingerprint", "files")
         vocabulary = Vocabulary.load(path)
         source, target, texts = (_read_column(path, name, count) for name in _COLUMNS)
         for name, side, size in (
@@ -130,8 +133,7 @@ class Store:
         ):
             if side.tokens.min() < 0 or side.tokens.max() >= size:
                 raise ValueError(f"{path / name}.bin holds ids outside its vocabulary of {size}")
-        if _fingerprint(path) != fingerprint:
-            raise ValueError(f"{path} is damaged: its ids are not those that were written; prepare it again")
+        _check_digests(path, files, "prepare the data again")
         store = cls(path, vocabulary, source, target, fingerprint, None, texts)
         return (
             replace(store, scores=store._read_scores()) if with_scores and (path / SCORES).exists() else store
@@ -146,20 +148,25 @@ class Store:
                 scores.starts.astype(_START, copy=False).tofile(folder / "starts.bin")
             grouped = scores.starts is not None
             _write_json(
-                folder / "scores.json", teacher=scores.teacher, fingerprint=self.fingerprint, grouped=grouped
+                folder / "scores.json",
+                teacher=scores.teacher,
+                fingerprint=self.fingerprint,
+                grouped=grouped,
+                files=_digests(folder),
             )
         return replace(self, scores=self._read_scores())
 
     def _read_scores(self) -> Scores:
         folder, count = self.path / SCORES, len(self.target.tokens)
-        teacher, fingerprint, grouped = _read_json(
-            folder / "scores.json", "teacher", "fingerprint", "grouped"
+        teacher, fingerprint, grouped, files = _read_json(
+            folder / "scores.json", "teacher", "fingerprint", "grouped", "files"
         )
         if fingerprint != self.fingerprint:
             raise ValueError(f"the scores in {self.path} were made for other data: run `cfe score` again")
         starts = _map(folder / "starts.bin", _START, count) if grouped else None
         scores = Scores(teacher, _map(folder / "nll.bin", _NLL, count), starts)
         self._check(scores)
+        _check_digests(folder, files, "run `cfe score` again")
         return scores
 
     def _check(self, scores: Scores) -> None:
@@ -170,6 +177,15 @@ class Store:
             raise ValueError(f"the teacher's scores for {self.path} hold NaN or -inf")
         if scores.starts is not None and not scores.starts[self.target.offsets[:-1]].all():
             raise ValueError(f"a group of the teacher's scores for {self.path} runs across two sentences")
+
+
+def own_entries(path: Path) -> set[str] | None:
+    """The names that a store wrote into its folder, or None if the folder is no store."""
+    try:
+        _, _, files = _read_json(path / MANIFEST, "version", "pairs", "files")
+    except (ValueError, OSError):
+        return None
+    return {MANIFEST, SCORES, *files}
 
 
 def _write_columns(folder: Path, chunks: Iterable[Sequence[Pair]]) -> int:
@@ -205,12 +221,24 @@ def _map(file: Path, dtype: str, count: int) -> np.ndarray:
     return np.asarray(np.memmap(file, dtype, mode="r"))  # a plain view: the subclass is slow to slice
 
 
-def _fingerprint(folder: Path) -> str:
-    digest = hashlib.sha256()
-    for name in ("source.offsets", "source.bin", "target.offsets", "target.bin"):
-        with (folder / name).open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()
+def _digest(file: Path) -> str:
+    with file.open("rb") as handle:
+        return hashlib.file_digest(handle, "sha256").hexdigest()
+
+
+def _digests(folder: Path) -> dict[str, str]:
+    return {file.name: _digest(file) for file in sorted(folder.iterdir()) if file.is_file()}
+
+
+def _check_digests(folder: Path, files: dict[str, str], advice: str) -> None:
+    for name, digest in files.items():
+        if _digest(folder / name) != digest:
+            raise ValueError(f"the contents of {folder / name} are not those that were written: {advice}")
+
+
+def _fingerprint(files: dict[str, str]) -> str:
+    ids = ("source.offsets", "source.bin", "target.offsets", "target.bin")
+    return hashlib.sha256(b"".join(bytes.fromhex(files[name]) for name in ids)).hexdigest()
 
 
 def _write_json(file: Path, **fields: object) -> None:

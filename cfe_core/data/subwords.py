@@ -44,10 +44,14 @@ def train_tokenizer(texts: Iterable[str], size: int) -> TokenizersBackend:
 def _learn_pieces(texts: list[str], size: int, byte_fallback: bool) -> list[str]:
     if not any(texts):
         raise ValueError("there is no text to learn a vocabulary from")
+    # SentencePiece passes over long lines, lines with "▅" and text that spells a special token. Listed
+    # once more on their own, their characters still get pieces.
+    passed_over = (text for text in texts if len(text) > 1000 or re.search("▅|<(pad|unk|/?s)>", text))
+    characters = sorted(set().union(*passed_over) - {" ", "▅"})
     model = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(texts),
+            sentence_iterator=iter([*texts, *characters]),
             model_writer=model,
             model_type="bpe",
             vocab_size=size,

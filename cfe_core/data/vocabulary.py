@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from tokenizers.processors import TemplateProcessing
-from transformers import PreTrainedTokenizerBase, TokenizersBackend
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TokenizersBackend
 
 from cfe_core.data.pretrained import load_tokenizer
 from cfe_core.data.splitting import Splitter
@@ -132,6 +132,15 @@ class Vocabulary:
     def save(self, folder: str | Path) -> None:
         """Write files from which plain `AutoTokenizer` gives the same source ids, languages included."""
         self.tokenizer.save_pretrained(folder)
+
+    def check_fits(self, model: PreTrainedModel) -> None:
+        """Refuse a model whose embeddings lack some of these ids."""
+        rows = len(model.get_input_embeddings().weight), len(model.get_output_embeddings().weight)
+        if rows[0] < self.source_size or rows[1] < self.target_size:
+            raise ValueError(
+                f"{model.name_or_path} has embeddings for {min(rows):,} tokens, and its tokenizer "
+                f"{max(self.source_size, self.target_size):,}: resize the model's embeddings"
+            )
 
     def decode(self, rows: Iterable[Sequence[int]]) -> list[str]:
         """What `generate` returned, as text."""

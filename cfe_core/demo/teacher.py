@@ -38,7 +38,7 @@ def train_teacher(texts: Sequence[str], vocabulary: Vocabulary, recipe: Recipe, 
     rows = teacher.encode(texts)
     sentences = Sentences(np.concatenate(rows), np.cumsum([0, *map(len, rows)]))
     data = Batches(sentences, sentences, recipe.batch_tokens, teacher.start_id)
-    fit(Step(model, recipe, _next_token_loss), data, None, Run(out, {}), model.save_pretrained)
+    fit(Step(model, recipe, _next_token_loss), data, None, Run(out, recipe, {}), model.save_pretrained)
     model.eval()
     return teacher
 

@@ -1,5 +1,6 @@
 """Translation by `generate`: one line out for each line in, in order."""
 
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSeq2SeqLM, PreTrainedModel
 
 from cfe_core.data.by_length import batches_by_length
-from cfe_core.data.pretrained import load_model
+from cfe_core.data.pretrained import load_model, model_folder
 from cfe_core.data.vocabulary import Vocabulary
 from cfe_core.devices import default_device
 from cfe_core.progress import progress
@@ -27,12 +28,13 @@ def load_translator(
     dtype: torch.dtype = torch.float32,
 ) -> tuple[PreTrainedModel, Vocabulary]:
     """An encoder-decoder on the best device, and its vocabulary. A run's folder stands for its best model."""
-    if (best := Path(name_or_path) / "best").is_dir() and not (Path(name_or_path) / "config.json").exists():
-        name_or_path = best
-    model = load_model(AutoModelForSeq2SeqLM, "a translation model", name_or_path, dtype=dtype)
-    return model.to(default_device()), Vocabulary.load(
-        name_or_path, source_lang, target_lang, end_sources=False
-    )
+    folder = model_folder(name_or_path)
+    model = load_model(AutoModelForSeq2SeqLM, "a translation model", folder, dtype=dtype)
+    vocabulary = Vocabulary.load(folder, source_lang, target_lang, end_sources=False)
+    vocabulary.check_fits(model)
+    if target_lang is not None and not vocabulary.language_options:
+        raise ValueError(f"{folder} has no language tags, so --target-lang would do nothing: leave it out")
+    return model.to(default_device()), vocabulary
 
 
 def translate(
@@ -49,6 +51,8 @@ def translate(
     """
     if beam is not None and beam < 1:
         raise ValueError(f"the beam must be at least 1, got {beam}")
+    if length_penalty is not None and not math.isfinite(length_penalty):
+        raise ValueError(f"the length penalty must be finite, got {length_penalty}")
     config = model.generation_config
     beam = beam or config.num_beams or 1
     options: dict[str, float] = {"num_beams": beam, "num_return_sequences": 1, **vocabulary.language_options}

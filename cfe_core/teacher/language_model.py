@@ -49,6 +49,8 @@ class Teacher:
         """By default on the best device, in the fastest precision that is safe there."""
         if device_map is not None and find_spec("accelerate") is None:
             raise ValueError("--device-map needs accelerate: pip install accelerate")
+        if device_map is not None and device_map.startswith("cuda") and not torch.cuda.is_available():
+            raise ValueError(f"--device-map {device_map} needs a GPU, and torch sees none")
         # These would load as causal models without complaint, and give scores that mean nothing.
         config = load_config(name_or_path)
         if config.is_encoder_decoder or any(name.endswith("MaskedLM") for name in config.architectures or ()):

@@ -22,13 +22,17 @@ def fit(
     """Trains from where `run` stands until the recipe says stop. `export` writes the model's folder."""
     recipe, at, meter = step.recipe, run.start(step), _Meter()
     with progress("train", _planned_steps(recipe, data), done=at.step) as bar:
+        if at.step:
+            bar.print(
+                f"{run.path} {'has ended at' if _finished(recipe, at) else 'resumes from'} step {at.step:,}"
+            )
         for pairs in _steps(recipe, data, at):
             tokens = sum(map(data.labels_in, pairs))
             meter.add(step((data.load(x, step.device) for x in pairs), tokens, at.step), tokens)
             bar.advance(tokens=tokens)
 
-            milestone = _due(at.step, recipe.valid_every) if recipe.valid_every else at.batch == 0
-            milestone |= _finished(recipe, at)
+            scheduled = _due(at.step, recipe.valid_every) if recipe.valid_every else at.batch == 0
+            milestone = scheduled or _finished(recipe, at)
             saving = milestone or _due(at.step, recipe.save_every)
             if not (saving or at.step == 1 or _due(at.step, recipe.log_every)):
                 continue
@@ -37,10 +41,8 @@ def fit(
             if valid is None:
                 at.best_step = at.step
             elif milestone:
-                line["valid_loss"] = loss = _validate(step, valid, at)
-                bar.print(
-                    f"step {at.step:,}: validation loss {loss:.4f}{'' if at.stale else ', the best so far'}"
-                )
+                line["valid_loss"] = loss = _validate(step, valid, at, scheduled)
+                bar.print(f"step {at.step:,}: validation loss {loss:.4f}, best at step {at.best_step:,}")
             run.log({"step": at.step, "epoch": at.epoch + (at.batch > 0), **line})
             if saving:
                 run.save(step, at, export)
@@ -78,13 +80,14 @@ def _planned_steps(recipe: Recipe, data: Batches) -> int | None:
     return min(filter(None, (recipe.max_steps, by_epochs)), default=None)
 
 
-def _validate(step: Step, valid: Batches, at: Position) -> float:
+def _validate(step: Step, valid: Batches, at: Position, scheduled: bool) -> float:
     epoch = valid.epoch()
     loss = step.evaluate((valid.load(x, step.device) for x in epoch), sum(map(valid.labels_in, epoch)))
     if loss < at.best_loss:
-        at.best_loss, at.best_step, at.stale = loss, at.step, 0
-    else:
-        at.stale += 1
+        at.best_loss, at.best_step = loss, at.step
+    if scheduled:
+        at.stale = 0 if loss < at.loss_to_beat else at.stale + 1
+        at.loss_to_beat = min(at.loss_to_beat, loss)
     return loss
 
 

@@ -7,8 +7,9 @@ import torch
 from torch import nn
 from transformers import AutoModelForSeq2SeqLM, GenerationConfig, MarianConfig, MarianMTModel
 
-from cfe_core.data.pretrained import load_model
+from cfe_core.data.pretrained import load_config, load_model
 from cfe_core.data.vocabulary import Vocabulary
+from cfe_core.hf.families import FAMILIES, longest_sentence
 from cfe_core.train.recipe import Recipe
 
 _DROPOUTS = ("dropout", "attention_dropout", "activation_dropout")
@@ -38,7 +39,7 @@ def transformer(recipe: Recipe, vocab_size: int, **settings: Any) -> Any:
     return model
 
 
-def new_model(recipe: Recipe, vocabulary: Vocabulary, longest_target: int) -> Any:
+def new_model(recipe: Recipe, vocabulary: Vocabulary) -> Any:
     ids = {
         "pad_token_id": vocabulary.pad_id,
         "eos_token_id": vocabulary.eos_id,
@@ -51,16 +52,14 @@ def new_model(recipe: Recipe, vocabulary: Vocabulary, longest_target: int) -> An
         share_encoder_decoder_embeddings=vocabulary.shared,
         **ids,
     )
-    # Without a length, `generate` stops at 20 tokens.
-    longest = min(max(2 * longest_target, 128), recipe.positions)
-    model.generation_config = GenerationConfig(
-        max_length=longest, forced_bos_token_id=vocabulary.forced_bos_id, **ids
-    )
+    model.generation_config = GenerationConfig(forced_bos_token_id=vocabulary.forced_bos_id, **ids)
     return model
 
 
 def saved_model(name_or_path: str | Path, recipe: Recipe) -> Any:
     """A saved model in float32, with the recipe's dropout."""
+    if (kind := load_config(name_or_path).model_type) not in FAMILIES:
+        raise ValueError(f"{name_or_path} is a {kind} model, and training supports {', '.join(FAMILIES)}")
     dropouts = {key: float(getattr(recipe, key)) for key in _DROPOUTS}
     model = load_model(
         AutoModelForSeq2SeqLM, "a translation model", name_or_path, dtype=torch.float32, **dropouts
@@ -72,14 +71,17 @@ def saved_model(name_or_path: str | Path, recipe: Recipe) -> Any:
     return model
 
 
-def set_decoding(model: Any, recipe: Recipe, vocabulary: Vocabulary) -> None:
+def set_decoding(model: Any, recipe: Recipe, vocabulary: Vocabulary, longest_target: int) -> None:
     """Makes plain `generate` on the saved model decode as the recipe says, into the data's language."""
-    beams = recipe.beam > 1
-    settings = {
-        "num_beams": recipe.beam,
-        "length_penalty": float(recipe.length_penalty) if beams else None,
-        "early_stopping": True if beams else None,
-        "max_length": model.generation_config.max_length or model.config.max_position_embeddings,
-    }
-    for name, value in (settings | vocabulary.language_options).items():
-        setattr(model.generation_config, name, value)
+    config, beams = model.generation_config, recipe.beam > 1
+    config.num_beams = recipe.beam
+    config.length_penalty = float(recipe.length_penalty) if beams else None
+    config.early_stopping = True if beams else None
+    # Without a length, `generate` stops at 20 tokens.
+    config.max_length = min(max(config.max_length or 0, 2 * longest_target, 128), longest_sentence(model))
+    if config.forced_eos_token_id != vocabulary.eos_id:
+        config.forced_eos_token_id = None  # Marian's default is id 0, whatever that is
+    if config.decoder_start_token_id is None:
+        config.decoder_start_token_id = vocabulary.start_id
+    for name, value in vocabulary.language_options.items():
+        setattr(config, name, value)

@@ -10,8 +10,11 @@ from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
 SHIPPED = Path(__file__).with_name("recipes")
-# A run may be resumed with other values of these: none changes what a step computes.
-ADJUSTABLE = ("max_steps", "max_epochs", "min_epochs", "patience", "log_every", "save_every")
+# A run may be resumed with other values of these.
+ADJUSTABLE = (
+    *("max_steps", "max_epochs", "min_epochs", "patience"),
+    *("log_every", "save_every", "beam", "length_penalty"),
+)
 
 _POSITIVE = (
     *("width", "layers", "heads", "feed_forward", "positions"),
@@ -44,7 +47,7 @@ class Recipe:
 
     learning_rate: float = 5e-4
     warmup_steps: int = 4000
-    decay_steps: int = 0  # 0: an inverse square root; else a straight line to 1% at this step
+    decay_steps: int = 0  # 0: an inverse square root; else a straight line to this step or a later max_steps
     beta1: float = 0.9
     beta2: float = 0.98
     weight_decay: float = 0.0
@@ -93,8 +96,8 @@ class Recipe:
         if step <= self.warmup_steps:
             return self.learning_rate * step / self.warmup_steps
         if self.decay_steps:
-            left = (self.decay_steps - step) / (self.decay_steps - self.warmup_steps)
-            return self.learning_rate * max(left, 0.01)
+            end = max(self.decay_steps, self.max_steps)
+            return self.learning_rate * max((end - step) / (end - self.warmup_steps), 0.01)
         return self.learning_rate * math.sqrt(max(self.warmup_steps, 1) / step)
 
 

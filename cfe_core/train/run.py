@@ -3,6 +3,7 @@
 best/        the model with the lowest validation loss; without validation data, the latest
 last/        the latest model, and in trainer.pt all else that resuming needs
 log.jsonl    a line for each logged step
+recipe.json  every setting, for the reader
 """
 
 import dataclasses
@@ -18,11 +19,11 @@ from typing import Any
 import torch
 
 from cfe_core.data.staging import recover, staged
-from cfe_core.train.recipe import ADJUSTABLE
+from cfe_core.train.recipe import ADJUSTABLE, Recipe
 from cfe_core.train.step import Step
 
 VERSION = 1
-_STATE, _LOG = "trainer.pt", "log.jsonl"
+_STATE, _LOG, _RECIPE = "trainer.pt", "log.jsonl", "recipe.json"
 
 
 @dataclass
@@ -34,20 +35,28 @@ class Position:
     batch: int = 0  # finished ones of the current epoch
     best_loss: float = math.inf
     best_step: int = 0
-    stale: int = 0  # validations since the best one
+    # Patience counts the scheduled validations alone, so that stopping a run and extending it costs none.
+    loss_to_beat: float = math.inf
+    stale: int = 0
 
 
 class Run:
-    """Opens a new run, or one that was begun with the same `identity`: the recipe and the inputs."""
+    """Opens a new run, or one that was begun with the same recipe and `inputs`.
 
-    def __init__(self, path: Path, identity: dict[str, Any]) -> None:
+    Those are fingerprints by name. One that is left out is not compared.
+    """
+
+    def __init__(self, path: Path, recipe: Recipe, inputs: dict[str, str | None]) -> None:
         self.path, self.last, self.best = path, path / "last", path / "best"
-        self._identity = {key: value for key, value in identity.items() if key not in ADJUSTABLE}
+        self._recipe = dataclasses.asdict(recipe)
+        self._identity = {key: value for key, value in self._recipe.items() if key not in ADJUSTABLE} | inputs
         recover(self.last)
         recover(self.best)
         self._saved = self._read_state() if (self.last / _STATE).exists() else None
-        # A run that stopped before its first save has left only a log.
-        if self._saved is None and path.exists() and any(entry.name != _LOG for entry in path.iterdir()):
+        if self._saved is not None:
+            self._identity = self._saved["identity"]
+        # A run that stopped before its first save has left only its recipe and its log.
+        elif path.exists() and {x.name for x in path.iterdir()} not in (set(), {_RECIPE}, {_RECIPE, _LOG}):
             raise ValueError(f"{path} is not empty and holds no run to resume: choose another --out")
 
     @property
@@ -57,12 +66,13 @@ class Run:
     def start(self, step: Step) -> Position:
         """Puts the optimiser, the generators and the log back as they were at the last save."""
         self.path.mkdir(parents=True, exist_ok=True)
+        (self.path / _RECIPE).write_text(json.dumps(self._recipe, indent=2) + "\n", encoding="utf-8")
         (self.path / _LOG).touch()
         saved, self._saved = self._saved, None
         os.truncate(self.path / _LOG, min(saved["log_bytes"], self._log_bytes()) if saved else 0)
         if saved is None:
             return Position()
-        step.optimizer.load_state_dict(saved["optimizer"])
+        step.load_moments(saved["optimizer"])
         torch.set_rng_state(saved["generators"]["cpu"])
         if step.device.type == "cuda" and "cuda" in saved["generators"]:
             torch.cuda.set_rng_state(saved["generators"]["cuda"], step.device)
@@ -83,7 +93,7 @@ class Run:
             "version": VERSION,
             "identity": self._identity,
             "position": dataclasses.asdict(position),
-            "optimizer": step.optimizer.state_dict(),
+            "optimizer": step.moments(),
             "generators": generators,
             "log_bytes": self._log_bytes(),
         }
@@ -112,10 +122,11 @@ class Run:
             raise ValueError(
                 f"{file} has format version {version}, and this cfe-core reads {VERSION}: upgrade it"
             )
+        before = dataclasses.asdict(Recipe()) | state["identity"]  # a newer key had its default
         if changes := [
-            f"{key} was {before}, is {self._identity.get(key)}"
-            for key, before in state["identity"].items()
-            if before != self._identity.get(key)
+            f"{key} was {before.get(key)}, is {now}"
+            for key, now in self._identity.items()
+            if before.get(key) != now
         ]:
             raise ValueError(f"{self.path} holds another run ({'; '.join(changes)}): choose another --out")
         return state

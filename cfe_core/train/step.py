@@ -70,6 +70,16 @@ class Step:
         self.model.eval()
         return float(self._sum(batches, tokens)["loss"])
 
+    def moments(self) -> dict[str, dict[str, Tensor]]:
+        """The optimiser's state, by each parameter's name, which outlasts any order."""
+        state = self.optimizer.state
+        return {name: state[x] for name, x in self.model.named_parameters() if x in state}
+
+    def load_moments(self, moments: dict[str, dict[str, Tensor]]) -> None:
+        for name, state in moments.items():
+            parameter = self.model.get_parameter(name)
+            self.optimizer.state[parameter] = {key: x.to(parameter.device) for key, x in state.items()}
+
     def _sum(self, batches: Iterable[PackedPairs], tokens: int) -> dict[str, Tensor]:
         totals: dict[str, Tensor] = {}
         for batch in batches:

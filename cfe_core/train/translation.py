@@ -1,12 +1,13 @@
 """Training a translation model: from a recipe and prepared data to a run."""
 
-import dataclasses
 import zlib
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from cfe_core.data.batches import Batches
+from cfe_core.data.pretrained import model_folder
 from cfe_core.data.store import Store
 from cfe_core.data.vocabulary import Vocabulary
 from cfe_core.devices import default_device
@@ -32,22 +33,17 @@ def train(
     held_out = None if valid is None else Store.open(valid, with_scores=False)
     vocabulary = store.vocabulary
     _check_inputs(recipe, store, held_out)
-    run = Run(Path(out), dataclasses.asdict(recipe) | _identify(store, held_out, init))
+    model = None if init is None else _initial_model(model_folder(init), recipe, store)
+    run = Run(Path(out), recipe, _identify(store, held_out, model))
 
     torch.manual_seed(recipe.seed)
     if run.resumes:
         model = saved_model(run.last, recipe)
-    elif init is not None:
-        init = Path(init) / "best" if (Path(init) / "best").is_dir() else init
-        model = saved_model(init, recipe)
-        _check_tokenizer(init, store)
-    else:
-        model = new_model(recipe, vocabulary, int(store.target.lengths.max()))
+    elif model is None:
+        model = new_model(recipe, vocabulary)
     patch(model, label_smoothing=recipe.label_smoothing, smoothing=recipe.smoothing, margin=recipe.margin)
-    set_decoding(model, recipe, vocabulary)
+    set_decoding(model, recipe, vocabulary, int(store.target.lengths.max()))
     start_id = model.generation_config.decoder_start_token_id
-    if start_id is None:
-        start_id = model.generation_config.decoder_start_token_id = vocabulary.start_id
 
     def batches(pairs: Store) -> Batches:
         longest = int(max(pairs.source.lengths.max(), pairs.target.lengths.max()))
@@ -87,19 +83,26 @@ def _check_inputs(recipe: Recipe, store: Store, held_out: Store | None) -> None:
         )
 
 
-def _check_tokenizer(init: str | Path, store: Store) -> None:
+def _initial_model(init: str | Path, recipe: Recipe, store: Store) -> Any:
+    model = saved_model(init, recipe)
     languages = (store.vocabulary.tokenizer.init_kwargs.get(key) for key in ("src_lang", "tgt_lang"))
     if Vocabulary.load(init, *languages).fingerprint != store.vocabulary.fingerprint:
         raise ValueError(
             f"{init} and {store.path} have different tokenizers: prepare the data with --tokenizer {init}"
         )
+    store.vocabulary.check_fits(model)
+    return model
 
 
-def _identify(store: Store, held_out: Store | None, init: str | Path | None) -> dict[str, object]:
+def _identify(store: Store, held_out: Store | None, initial: Any) -> dict[str, str | None]:
     """The inputs by their content, so that they can move to another machine with the run."""
-    return {
+    inputs = {
         "data": store.fingerprint[:12],
-        "validation data": held_out and held_out.fingerprint[:12],
-        "teacher's scores": store.scores and f"{zlib.crc32(store.scores.nll.data):08x}",
-        "fine-tuning": init is not None,
+        "validation data": None if held_out is None else held_out.fingerprint[:12],
+        "teacher's scores": None if store.scores is None else f"{zlib.crc32(store.scores.nll.data):08x}",
     }
+    if initial is not None:
+        # A sum, which neither the names nor the order of the weights can change.
+        checksum = sum(zlib.crc32(x.detach().numpy()) for x in initial.parameters() if x.requires_grad)
+        inputs["initial model"] = f"{checksum:x}"
+    return inputs

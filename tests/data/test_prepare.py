@@ -122,3 +122,24 @@ def test_other_folders_are_never_replaced(lossless, tmp_path):
     with pytest.raises(ValueError, match="holds the input"):
         prepare(*files(store.path), store.path, tokenizer=lossless)
     assert draft.exists()
+
+
+@pytest.mark.parametrize("is_store", [True, False])
+def test_nothing_that_prepare_did_not_write_is_deleted(tmp_path, is_store):
+    files, out = [write_lines(tmp_path / name, ENGLISH[:40]) for name in "ab"], tmp_path / "out"
+    prepare(files[:1], files[1:], out, vocab_size=100)
+    (out / "notes.txt").write_text("mine")
+    if not is_store:
+        (out / "store.json").write_text('{"name": "a shop"}')
+    with pytest.raises(ValueError, match="also holds notes.txt" if is_store else "is not prepared data"):
+        prepare(files[:1], files[1:], out, vocab_size=100, overwrite=True)
+    assert (out / "notes.txt").read_text() == "mine"
+
+
+def test_a_small_vocabulary_keeps_every_character_of_its_text(tmp_path):
+    lines = [*ENGLISH[:40], "a </s> dog", "the " * 1100 + "ж"]
+    files = [write_lines(tmp_path / name, lines) for name in "ab"]
+    store = prepare(
+        files[:1], files[1:], tmp_path / "out", vocab_size=120, keep=Filter(max_length=9999)
+    ).store
+    assert store.vocabulary.decode(store.target[i].tolist() for i in range(len(store))) == lines

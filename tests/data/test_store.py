@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 
@@ -46,6 +47,17 @@ def test_the_files_of_version_1_are_as_documented(store):
         "version": 1,
         "pairs": 3,
         "fingerprint": "ff4ce7979092177c61692bb64a911d8cb3375dbfebe5e5346fb8f7f779ef630a",
+        "files": {
+            name: hashlib.sha256((store.path / name).read_bytes()).hexdigest()
+            for name in (
+                *(
+                    f"{column}.{kind}"
+                    for column in ("source", "target", "text")
+                    for kind in ("bin", "offsets")
+                ),
+                *("tokenizer.json", "tokenizer_config.json"),
+            )
+        },
     }
     assert list(np.fromfile(store.path / "source.bin", "<i4")) == [5, 6, 3, 8, 3, 4, 3]
     assert list(np.fromfile(store.path / "source.offsets", "<i8")) == [0, 3, 5, 7]
@@ -65,6 +77,8 @@ def test_new_scores_replace_the_old_whole(store):
         ("source.bin", "<i4", 1, 100, "ids outside its vocabulary of 100"),
         ("target.bin", "<i4", 1, -1, "ids outside"),
         ("target.bin", "<i4", 0, 8, "not those that were written"),
+        ("text.bin", "u1", 0, 0, "text.bin are not those that were written"),
+        ("scores/nll.bin", "<f4", 3, 0, "nll.bin are not those that were written"),
         ("source.offsets", "<i8", 2, 2, "offsets must start at 0 and increase"),
         ("target.offsets", "<i8", 3, 9, "32 bytes where 36 are expected"),
         ("scores/nll.bin", "<f4", 3, np.nan, "NaN"),
@@ -78,6 +92,12 @@ def test_a_bad_value_raises_on_load(store, name, dtype, index, value, message):
     values[index] = value
     values.tofile(store.path / name)
     with pytest.raises(ValueError, match=message):
+        Store.open(store.path)
+
+
+def test_another_tokenizer_in_the_folder_is_refused(store):
+    Vocabulary.train(TEXTS, 101).save(store.path)
+    with pytest.raises(ValueError, match=r"tokenizer\.json are not those that were written"):
         Store.open(store.path)
 
 

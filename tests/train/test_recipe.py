@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from cfe_core.train import Recipe
@@ -46,3 +48,4 @@ def test_schedules():
     root, line = (Recipe(learning_rate=1.0, warmup_steps=100, decay_steps=steps) for steps in (0, 300))
     assert [root.learning_rate_at(step) for step in (1, 100, 400)] == pytest.approx([0.01, 1, 0.5])
     assert [line.learning_rate_at(step) for step in (50, 200, 900)] == pytest.approx([0.5, 0.5, 0.01])
+    assert [replace(line, max_steps=end).learning_rate_at(200) for end in (250, 500)] == [0.5, 0.75]

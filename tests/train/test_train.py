@@ -65,6 +65,13 @@ def test_plain_transformers_loads_a_run_and_gives_its_loss_and_translations(corp
     loss = torch.nn.functional.cross_entropy(logits.transpose(1, 2), labels, label_smoothing=0.1)
     assert end.best_loss == pytest.approx(loss.item(), rel=1e-4)
     assert end.best_loss < log_of(tmp_path)[0]["loss"] - 1
+    saved = model.generation_config
+    assert (saved.num_beams, saved.length_penalty, saved.early_stopping, saved.max_length) == (
+        2,
+        0.6,
+        True,
+        96,
+    )
     plain = tokenizer.batch_decode(model.generate(**batch), skip_special_tokens=True)
     assert translate(*load_translator(tmp_path), GERMAN[60:80]) == plain
 
@@ -105,27 +112,53 @@ def test_a_stopped_run_resumes_bit_for_bit(corpus, tmp_path, monkeypatch, stop):
     assert run("broken") == unbroken
     assert unbroken.epoch > 1
     assert log_of(tmp_path / "broken") == log_of(tmp_path / "unbroken")
-    assert sorted(entry.name for entry in (tmp_path / "broken").iterdir()) == ["best", "last", "log.jsonl"]
+    assert sorted(entry.name for entry in (tmp_path / "broken").iterdir()) == [
+        "best",
+        "last",
+        "log.jsonl",
+        "recipe.json",
+    ]
     for folder in ("best", "last"):
         torch.testing.assert_close(
             *(weights(tmp_path / x / folder) for x in ("broken", "unbroken")), rtol=0, atol=0
         )
 
 
-def test_patience_ends_the_run_and_best_keeps_the_best(corpus, tmp_path, monkeypatch):
-    losses = iter([5.0, 6.0, 4.0, 4.5, 4.0, 3.0])
-    monkeypatch.setattr(Step, "evaluate", lambda *_: next(losses))
-    recipe = replace(RECIPE, max_steps=0, valid_every=2, patience=2)
-    end = train(recipe, corpus / "train", tmp_path / "run", valid=corpus / "valid")
+@pytest.fixture
+def scripted(corpus, tmp_path, monkeypatch):
+    """Trains with the validation losses that it is given, one every two steps and one at the end."""
+
+    def run(losses, **changes):
+        losses = iter(losses)
+        monkeypatch.setattr(Step, "evaluate", lambda *_: next(losses))
+        recipe = replace(RECIPE, **{"max_steps": 0, "valid_every": 2, "patience": 2} | changes)
+        return train(recipe, corpus / "train", tmp_path / "run", valid=corpus / "valid")
+
+    return run
+
+
+def test_patience_ends_the_run_and_best_keeps_the_best(scripted, tmp_path):
+    scripted([5.0, 6.0, 4.0], max_steps=6)
+    at_six = weights(tmp_path / "run/last")
+    at_six = {name: x.clone() for name, x in at_six.items()}
+    end = scripted([4.5, 4.0, 3.0])
     assert (end.step, end.best_step, end.best_loss) == (10, 6, 4.0)
-    train(replace(recipe, max_steps=6), corpus / "train", tmp_path / "six")
-    torch.testing.assert_close(
-        weights(tmp_path / "run/best"), weights(tmp_path / "six/last"), rtol=0, atol=0.02
+    torch.testing.assert_close(weights(tmp_path / "run/best"), at_six, rtol=0, atol=0)
+    assert not torch.equal(
+        weights(tmp_path / "run/last")["model.shared.weight"], at_six["model.shared.weight"]
     )
-    assert (
-        weights(tmp_path / "run/last")["model.shared.weight"]
-        - weights(tmp_path / "six/last")["model.shared.weight"]
-    ).abs().max() > 0.02
+
+
+def test_stopping_between_validations_costs_no_patience(scripted):
+    scripted([5.0, 9.0], max_steps=3)
+    scripted([4.0, 1.0], max_steps=5)
+    assert scripted([3.0, 6.0, 6.0]).step == 10
+
+
+@pytest.mark.parametrize(("limit", "epochs"), [("min_epochs", 4), ("max_epochs", 1)])
+def test_limits_on_epochs(scripted, limit, epochs):
+    end = scripted(range(99), **{limit: epochs})
+    assert (end.epoch, end.batch) == (epochs, 0)
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_and_spares_the_checkpoint(corpus, tmp_path):
@@ -142,6 +175,11 @@ def test_another_run_or_other_files_are_never_overwritten(corpus, tmp_path):
         train(RECIPE, corpus / "valid", tmp_path / "run")
     with pytest.raises(ValueError, match="is not empty and holds no run"):
         train(RECIPE, corpus / "train", tmp_path / "run/best")
+    train(RECIPE, corpus / "valid", tmp_path / "other")
+    train(RECIPE, corpus / "train", tmp_path / "tuned", init=tmp_path / "run")
+    assert train(RECIPE, corpus / "train", tmp_path / "tuned", init=tmp_path / "run/last").step == 6
+    with pytest.raises(ValueError, match=r"holds another run \(initial model was"):
+        train(RECIPE, corpus / "train", tmp_path / "tuned", init=tmp_path / "other")
     shutil.rmtree(tmp_path / "run/last")
     with pytest.raises(ValueError, match="is not empty and holds no run"):
         train(RECIPE, corpus / "train", tmp_path / "run")
@@ -169,10 +207,14 @@ def test_a_checkpoint_runs_no_code_and_names_its_version(corpus, tmp_path):
 def test_inputs_that_do_not_belong_together_are_refused_before_anything_is_written(corpus, tmp_path):
     other, out = prepared(tmp_path, "other", slice(60), vocab_size=180).path, tmp_path / "out"
     train(RECIPE, other, tmp_path / "init")
+    transformers.T5Config().save_pretrained(tmp_path / "t5")
+    build("marian").save_pretrained(shutil.copytree(other, tmp_path / "small"))
     for recipe, data, options, message in [
         (replace(RECIPE, objective="cfe"), other, {}, "CFE needs a teacher's scores"),
         (RECIPE, corpus / "train", {"valid": other}, "prepare the validation data with --tokenizer"),
         (RECIPE, corpus / "train", {"init": tmp_path / "init"}, "prepare the data with --tokenizer"),
+        (RECIPE, other, {"init": tmp_path / "t5"}, "is a t5 model, and training supports marian"),
+        (RECIPE, other, {"init": tmp_path / "small"}, "has embeddings for 53 tokens"),
         (replace(RECIPE, positions=8), other, {}, "prepare it with --max-length 8"),
         (replace(RECIPE, max_steps=0, patience=3), other, {}, "nothing would end this run"),
     ]:
@@ -209,9 +251,19 @@ def test_the_commands(corpus, tmp_path, capsys):
         return stop.value.code, *capsys.readouterr()
 
     settings = " ".join(f"--set {key}={value}" for key, value in SMALL.items())
-    command = f"train tiny-cfe --data {corpus / 'train'} --out {tmp_path} --max-steps 3 --seed 5 {settings}"
-    assert cfe(command)[:2] == cfe(command)[:2] == (0, f"{tmp_path / 'best'}: step 3 of 3\n")
-    assert [line["step"] for line in log_of(tmp_path)] == [1, 3]
+    data = f"--data {corpus / 'train'} --max-steps 3 --seed 5 {settings}"
+    command = f"train tiny {data} --out {tmp_path / 'base'}"
+    assert cfe(command)[:2] == cfe(command)[:2] == (0, f"{tmp_path / 'base/best'}: step 3 of 3\n")
+    hinges = []
+    for hinge in ("token", "sentence"):
+        options = f"--valid {corpus / 'valid'} --init {tmp_path / 'base'} --save-every 2 --set hinge={hinge}"
+        assert (
+            "validation loss"
+            in cfe(f"train tiny-cfe {data} {options} --set margin=50 --out {tmp_path / hinge}")[1]
+        )
+        assert [line["step"] for line in log_of(tmp_path / hinge)] == [1, 2, 3]
+        hinges.append(log_of(tmp_path / hinge)[0]["hinge"])
+    assert hinges[0] > 50 > 10 > hinges[1]  # a margin for each token, or for each sentence
     status, _, error = cfe(f"{command} --set hinge=word")
     assert (status, error) == (1, "error: the recipe's hinge must be one of token, sentence; got 'word'\n")
     assert "back end" in cfe("info")[1]
