@@ -9,6 +9,8 @@ from cfe_core.demo.comparison import seconds_of
 from cfe_core.devices import default_device, describe
 
 ROWS = pytest.StashKey[list]()
+ALWAYS_RUN = ("eager", "stock", "floor", "patched model in a plain loop")
+DISAGREES = "its result is not ours"
 
 
 def pytest_addoption(parser):
@@ -48,10 +50,10 @@ def report(request, benchmark):
 
 @pytest.fixture
 def race(request, benchmark, report, tiny):
-    """`race(ours, peers, check)`. Each peer is a function that builds its work, so that one that cannot run
-    here is listed with its reason. `check(name, result, our_result)` sees each one's first result."""
+    """`race(ours, peers, agrees)`. Each peer is a function that builds its work, so that one that cannot run
+    here is listed with its reason. `agrees(name, result, our_result)` sees each one's first result."""
 
-    def run(ours, peers, check, rounds=7):
+    def run(ours, peers, agrees, rounds=7):
         torch.compiler.reset()
         expected, ready, skipped = ours(), {}, {}
         for name, build in peers.items():
@@ -62,11 +64,14 @@ def race(request, benchmark, report, tiny):
                 work = build()
                 result = work()
             except Exception as error:  # a peer may lack its package, this device or the memory
+                if name in ALWAYS_RUN:
+                    raise
                 skipped[name] = f"{type(error).__name__}: {error}".splitlines()[0][:90]
                 continue
-            check(name, result, expected)
-            ready[name] = work
-        assert ready, skipped
+            if agrees(name, result, expected):
+                ready[name] = work
+            else:
+                skipped[name] = DISAGREES
 
         times = {name: [] for name in ready}
 
@@ -82,6 +87,7 @@ def race(request, benchmark, report, tiny):
             name: statistics.median(x[1:]) for name, x in times.items()
         }
         report("ms", {name: 1e3 * value for name, value in seconds.items()}, skipped)
+        assert DISAGREES not in skipped.values(), skipped
 
     return run
 

@@ -26,10 +26,14 @@ TESTS = {
     "trainer": ["tests/train/test_step.py", "tests/train/test_train.py"],
 }
 BENCHMARKS = {
-    "loss-speed": ["bench/test_loss.py", "-k", "cfe_loss or workspace or 4096x512 or 4096x4096"],
     "step-speed": ["bench/test_step.py", "--no-compile"],
+    "loss-speed": ["bench/test_loss.py", "-k", "cfe_loss or workspace"],
+    "head-speed": ["bench/test_loss.py", "-k", "4096x512x or 4096x4096x", "--no-compile"],
+    "compiled-step": ["bench/test_step.py", "-k", "padding and 3584"],
 }
-TEST_SECONDS, BENCHMARK_SECONDS, GRACE_SECONDS = 170, 130, 10
+# The stock step takes minutes to compile, so that part runs only when it is asked for.
+SECONDS = {"step-speed": 80, "loss-speed": 120, "head-speed": 60, "compiled-step": 450}
+TEST_SECONDS, GRACE_SECONDS = 160, 5
 TABLE_MARK = "Medians, and each over ours."
 
 
@@ -49,9 +53,10 @@ class Job:
     def finish(self) -> tuple[str, str]:
         """The verdict and the output. Interrupted at its deadline, pytest still reports what it has."""
         late = False
-        for stop, patience in ((signal.SIGINT, 0), (signal.SIGKILL, GRACE_SECONDS)):
+        left = max(self._deadline - time.monotonic(), 0)
+        for stop, patience in ((signal.SIGINT, left), (signal.SIGKILL, GRACE_SECONDS)):
             try:
-                self._process.wait(max(self._deadline + patience - time.monotonic(), 0))
+                self._process.wait(patience)
             except subprocess.TimeoutExpired:
                 late = True
                 self._process.send_signal(stop)
@@ -74,7 +79,7 @@ def main() -> int:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cpu" and not options.rehearse:
         parser.error("torch sees no GPU")
-    parts, out = options.part or [*TESTS, *BENCHMARKS], options.out.resolve()
+    parts, out = options.part or [*TESTS, *BENCHMARKS][:-1], options.out.resolve()
     out.mkdir(parents=True, exist_ok=True)
 
     jobs = {name: Job(TESTS[name], TEST_SECONDS, device) for name in parts if name in TESTS}
@@ -82,7 +87,7 @@ def main() -> int:
     for name in filter(BENCHMARKS.__contains__, parts):
         arguments = [*BENCHMARKS[name], "--benchmark-quiet", f"--benchmark-json={out / name}.json"]
         arguments += ["--tiny", "--no-compile"] * options.rehearse
-        results[name] = Job(arguments, BENCHMARK_SECONDS, device).finish()
+        results[name] = Job(arguments, SECONDS[name], device).finish()
 
     log = "".join(f"==== {name}: {verdict}\n{output}\n" for name, (verdict, output) in results.items())
     (out / "gpu-check.log").write_text(log, encoding="utf-8")
@@ -94,7 +99,7 @@ def main() -> int:
         lines = output.partition(TABLE_MARK)[0].splitlines()
         failures = [line[:160] for line in lines if line.startswith(("FAILED", "ERROR"))]
         counts = next((line for line in reversed(lines) if " in " in line and line[:1].isdigit()), "")
-        print(f"{name:<12}{verdict:<13}{counts}", *failures[:3], sep="\n    ")
+        print(f"{name:<15}{verdict:<13}{counts}", *failures[:3], sep="\n    ")
     return int(any(verdict != "ok" for verdict, _ in results.values()))
 
 

@@ -55,10 +55,12 @@ def floor(hidden, weight, *open_rows):
     return work
 
 
-def check(name, results, ours):
-    for theirs, expected in zip(results or (), ours, strict=name != "floor"):
-        error = (theirs.float() - expected.float()).norm() / expected.float().norm()
-        assert error < (0.2 if "approximate" in name else 0.03), f"{name} computes something else"
+def agrees(name, results, ours):
+    tolerance = 0.2 if "approximate" in name else 0.03
+    return name == "floor" or all(
+        (theirs.float() - expected.float()).norm() < tolerance * expected.float().norm()
+        for theirs, expected in zip(results, ours, strict=True)
+    )
 
 
 @pytest.mark.parametrize("sizes", HEADS, ids=lambda sizes: "x".join(map(str, sizes)))
@@ -67,7 +69,7 @@ def test_linear_cross_entropy(race, tiny, sizes):
     run = functools.partial(with_gradients, leaves)
     rivals = peers.builders(DEVICE, lambda loss: lambda h, w: loss(h, w, target, 0.0, "mean"), run)
     rivals["floor"] = lambda: floor(*leaves, len(target))
-    race(run(lambda h, w: cfe.linear_cross_entropy(h, w, target)), rivals, check, rounds=5)
+    race(run(lambda h, w: cfe.linear_cross_entropy(h, w, target)), rivals, agrees, rounds=5)
 
 
 @pytest.mark.parametrize("hinge", ["tokens", "groups"])
@@ -97,7 +99,7 @@ def test_cfe_loss(race, tiny, hinge):
     run = functools.partial(with_gradients, leaves)
     rivals = peers.builders(DEVICE, objective, run)
     rivals["floor"] = lambda: floor(*leaves[1:], tokens, int(is_open.sum()))
-    race(run(lambda h, f, w: cfe.cfe_loss(h, f, w, target, teacher, groups=groups).total), rivals, check)
+    race(run(lambda h, f, w: cfe.cfe_loss(h, f, w, target, teacher, groups=groups).total), rivals, agrees)
 
 
 def workspace_bytes(name, tokens, width, vocabulary):

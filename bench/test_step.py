@@ -88,11 +88,10 @@ def test_cfe_step(race, tiny, kind, tokens, precision):
         twin = patch(copy.deepcopy(model), label_smoothing=recipe.label_smoothing)
         return stock_step(twin, recipe, batch, lambda model, _, **batch: model(**batch).loss)
 
-    def check(name, loss, ours):
-        if name not in ("floor", "stock, one pass without CFE"):
-            assert loss.item() == pytest.approx(
-                ours.item(), rel=0.1 if tiny else 0.01
-            )  # each draws its own dropout
+    def agrees(name, loss, ours):
+        # Loosely, since each draws its own dropout.
+        other_work = name in ("floor", "stock, one pass without CFE")
+        return other_work or loss.item() == pytest.approx(ours.item(), rel=0.1 if tiny else 0.01)
 
     rivals = {
         "patched model in a plain loop": patched,
@@ -103,4 +102,4 @@ def test_cfe_step(race, tiny, kind, tokens, precision):
     if GPU and kind == "no padding":
         compiled = torch.compile(stock_loss, mode="reduce-overhead")
         rivals["stock, compiled with CUDA graphs"] = lambda: stock_step(model, recipe, batch, compiled)
-    race(our_step(model, recipe, data, pairs), rivals, check, rounds=5)
+    race(our_step(model, recipe, data, pairs), rivals, agrees, rounds=5)

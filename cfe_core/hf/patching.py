@@ -20,13 +20,14 @@ from cfe_core.hf.families import FAMILIES, decoder_inputs
 from cfe_core.hf.loss import LossSettings, per_token, sums_from_logits, sums_from_states
 from cfe_core.hf.plain import is_intercepted
 from cfe_core.hf.unpad import unpad
-from cfe_core.ops.checks import check_choice, check_share, check_tensor
+from cfe_core.ops.checks import check_finite, check_smoothing, check_tensor
 from cfe_core.packed import PackedPairs
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _CFE_INPUTS = ("teacher_nll", "groups")
 _PACKABLE = ("input_ids", "attention_mask", "decoder_input_ids", "decoder_attention_mask")
+_RECORDING = ("output_attentions", "output_hidden_states")  # which the config may ask for too
 _WITHOUT_EFFECT = ("use_cache", "return_dict")
 
 
@@ -50,20 +51,18 @@ def patch(
     loss. In eval mode the loss means the same and logits come back. Without labels nothing changes.
     `model` may be a wrapper, such as PEFT's. Patching again changes the settings.
     """
-    check_share("label_smoothing", label_smoothing)
-    check_choice("smoothing", smoothing, ("torch", "fairseq"))
+    check_smoothing(label_smoothing, smoothing)
+    check_finite("margin", margin)
     inner = _find_translator(model)
-    layers = [*inner.model.encoder.layers, *inner.model.decoder.layers]
-    if not isinstance(inner, _Patched):
-        for module in (inner, *layers):
-            if "forward" in vars(module) or not _has_stock_forward(module):
-                raise ValueError(
-                    f"{type(module).__name__} has a forward of its own, which the packed path would go "
-                    "around: patch a stock model, before anything wraps it"
-                )
-        _swap_class(inner, _model_methods)
-        for layer in layers:
-            _swap_class(layer, _layer_methods)
+    unpatched = [module for module in (inner, *_layers(inner)) if not isinstance(module, _Patched)]
+    for module in unpatched:
+        if "forward" in vars(module) or not _has_stock_forward(module):
+            raise ValueError(
+                f"{type(module).__name__} has a forward of its own, which the packed path would go "
+                "around: patch a stock model, before anything wraps it"
+            )
+    for module in unpatched:
+        _swap_class(module, _model_methods if module is inner else _layer_methods)
     inner.cfe_settings = LossSettings(label_smoothing, smoothing, margin)
     return model
 
@@ -74,6 +73,10 @@ def _find_translator(model: nn.Module) -> Any:
         if any(kind.__name__ in names for kind in type(module).__mro__):
             return module
     raise TypeError(f"patch supports {', '.join(names)}; got {type(model).__name__}")
+
+
+def _layers(model: Any) -> list[nn.Module]:
+    return [*model.model.encoder.layers, *model.model.decoder.layers]
 
 
 def _has_stock_forward(module: nn.Module) -> bool:
@@ -144,6 +147,8 @@ def _forward(
         _check_unlabelled(model, teacher_nll)
         return stock_forward(model, **inputs)
 
+    if not hasattr(model, "cfe_settings") or not all(isinstance(x, _Patched) for x in _layers(model)):
+        raise ValueError("this model, or one of its layers, was made after patch was called: patch it again")
     return_dict = inputs.pop("return_dict", None)
     if packed is None:
         check_tensor("labels", labels, integer=True)
@@ -152,7 +157,7 @@ def _forward(
         if inputs.get("decoder_input_ids") is None and inputs.get("decoder_inputs_embeds") is None:
             inputs["decoder_input_ids"] = decoder_inputs(model, labels)
         if model.training:
-            _refuse_unpackable(inputs)
+            _refuse_unpackable({name: getattr(model.config, name) for name in _RECORDING} | inputs)
             given: dict[str, Any] = {name: inputs.get(name) for name in _PACKABLE}
             packed = unpad(model, labels=labels, teacher_nll=teacher_nll, groups=groups, **given)
 
@@ -199,7 +204,7 @@ def _refuse_unpackable(inputs: dict[str, Any]) -> None:
 def _refuse_intercepted(model: Any) -> None:
     """The packed forward calls the layers and their parts, but none of these modules."""
     stacks = model.model.encoder, model.model.decoder
-    layers = [layer for stack in stacks for layer in stack.layers]
+    layers = _layers(model)
     attentions = [
         getattr(x, name) for x in layers for name in ("self_attn", "encoder_attn") if hasattr(x, name)
     ]

@@ -38,6 +38,8 @@ def unpad(
             "decoder_attention_mask hides a position that has a label, which a packed batch cannot "
             f"express: set that label to {IGNORE}, or leave the mask out"
         )
+    if (counted.any(1) & ~source_kept.any(1)).any():
+        raise ValueError(f"attention_mask hides a whole source that has labels: set those to {IGNORE}")
     decoder_kept = visible & (counted.flip(1).cumsum(1).flip(1) > 0)
 
     source, _ = _pack(model, input_ids, source_kept)

@@ -37,7 +37,8 @@ class Segments:
         dtype = product_dtype(q=q, k=k, v=v)
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
         where = self.offsets_q, self.offsets_k, self.longest_q, self.longest_k, self.causal, self.layout
-        return _attention(q, k, v, draw_seed(dropout_p, q), *where, scale, dropout_p)
+        seed = draw_seed(dropout_p)  # every back end runs the portable attention, which reads it on the host
+        return _attention(q, k, v, seed, *where, scale, dropout_p)
 
 
 def varlen_attention(

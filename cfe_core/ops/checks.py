@@ -1,5 +1,6 @@
 """The argument checks that the ops share."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -37,6 +38,18 @@ def check_share(name: str, value: float) -> None:
 def check_choice(name: str, value: str, choices: Sequence[str]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
+def check_smoothing(label_smoothing: float, smoothing: str) -> None:
+    check_share("label_smoothing", label_smoothing)
+    check_choice("smoothing", smoothing, ("torch", "fairseq"))
+
+
+def check_finite(name: str, value: float, least: float = -math.inf) -> None:
+    if not (math.isfinite(value) and value >= least):
+        raise ValueError(
+            f"{name} must be finite{f' and at least {least}' * (least > -math.inf)}; got {value}"
+        )
 
 
 def product_dtype(**operands: Tensor) -> torch.dtype:

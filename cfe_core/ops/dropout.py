@@ -14,9 +14,14 @@ def _seed_device(device: torch.device, dtype: torch.dtype) -> torch.device:
     return torch.device("cpu") if choose(device, dtype).name == "portable" else device
 
 
-def draw_seed(p: float, like: Tensor) -> Tensor | None:
-    """None without dropout. `manual_seed`, activation checkpointing and graph replay all govern it."""
-    return torch.randint(1 << 62, (), device=_seed_device(like.device, like.dtype)) if p else None
+def draw_seed(p: float, like: Tensor | None = None) -> Tensor | None:
+    """A seed for the kernel that `like` gets, or one on the host. None without dropout.
+
+    `manual_seed`, activation checkpointing and graph replay all govern it.
+    """
+    if not p:
+        return None
+    return torch.randint(1 << 62, (), device="cpu" if like is None else _seed_device(like.device, like.dtype))
 
 
 def dropout(x: Tensor, p: float) -> Tensor:

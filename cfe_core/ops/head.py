@@ -8,6 +8,7 @@ factor that turns a row of G into that row's weighted gradient:
 
 import itertools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,6 +30,16 @@ def headroom(dtype: torch.dtype) -> float:
 
 def d_hidden_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype == torch.float16 else dtype
+
+
+class _Unnormalised(NamedTuple):
+    """What turns the rows of `exp_product` into gradients."""
+
+    unit: Tensor
+    column: Tensor  # the target's
+    # What rounding took from the target's entry. Without it a row would not sum to zero, and whatever
+    # the weight's rows have in common would leak into d_hidden.
+    lost: Tensor
 
 
 class Head:
@@ -81,10 +92,10 @@ class Head:
                     size, self.vocabulary, self.dtype, self.device
                 )
             g = self._workspace[: len(h)]
-            loss, unit = self._forward(h, wanted, smoothing, g, weigh is not None)
+            loss, pending = self._forward(h, wanted, smoothing, g, weigh is not None)
             losses[rows] = loss
             if weigh is not None:
-                self._backward(g, h, rows, weigh(rows, loss).to(self.wide), unit, smoothing, d_hidden)
+                self._backward(g, h, rows, weigh(rows, loss).to(self.wide), pending, smoothing, d_hidden)
         return losses
 
     def sweep_hinge(self, hidden: Tensor, hinge: Hinge, d_hidden: Tensor | None) -> Tensor:
@@ -125,22 +136,29 @@ class Head:
 
     def _forward(
         self, h: Tensor, target: Tensor, smoothing: float, g: Tensor, differentiate: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        """Fills g. Returns the losses and, where g is not normalised, what normalises each row."""
+    ) -> tuple[Tensor, _Unnormalised | None]:
+        """Fills g. Returns the losses and, unless g is a finished gradient, what it lacks."""
         t = self.kernels.target_logits(h, self.weight, self.bias, target)
-        if self.in_epilogue:
-            loss, unit = self.kernels.exp_product(h, self.weight, self.bias, target, t, smoothing, g)
-            if smoothing:
-                mean_weight, mean_bias = self._vocabulary_means()
-                gap = t - (h * mean_weight).sum(1) - mean_bias
-                loss = torch.where(target == SKIP, 0, loss.add_(gap, alpha=smoothing))
-            return loss, unit
-        self.kernels.product(h, self.weight.T, g)
-        scale = h.new_full((len(h),), headroom(self.dtype), dtype=self.wide) if differentiate else None
-        out = g if differentiate else None
-        return self.kernels.softmax_rows(
-            g, target, smoothing, bias=self.bias, target_logit=t, scale=scale, out=out
-        ), None
+        # With more smoothing than this, the two parts of an unnormalised gradient would cancel.
+        if not self.in_epilogue or smoothing > 0.5:
+            self.kernels.product(h, self.weight.T, g)
+            scale = torch.full_like(t, headroom(self.dtype))
+            gradient = {"scale": scale, "out": g} if differentiate else {}
+            return self.kernels.softmax_rows(
+                g, target, smoothing, bias=self.bias, target_logit=t, **gradient
+            ), None
+
+        loss, unit = self.kernels.exp_product(h, self.weight, self.bias, target, t, smoothing, g)
+        pending = None
+        if differentiate:
+            column = target.clamp(0, self.vocabulary - 1)
+            stored = g.gather(1, column[:, None])[:, 0]
+            pending = _Unnormalised(unit, column, smoothing + torch.expm1(-loss) - unit * stored)
+        if smoothing:
+            mean_weight, mean_bias = self._vocabulary_means()
+            gap = t - (h * mean_weight).sum(1) - mean_bias
+            loss = torch.where(target == SKIP, 0, loss.add_(gap, alpha=smoothing))
+        return loss, pending
 
     def _backward(
         self,
@@ -148,24 +166,26 @@ class Head:
         h: Tensor,
         rows: Rows,
         weights: Tensor,
-        unit: Tensor | None,
+        pending: _Unnormalised | None,
         smoothing: float,
         d_hidden: Tensor | None,
     ) -> None:
         if self.on_host and not weights.all():
             kept = _move_to_front(g, weights != 0)
-            g, h, weights = g[: len(kept)], h[kept], weights[kept]
-            unit = None if unit is None else unit[kept]
-            rows = kept + rows.start if isinstance(rows, slice) else rows[kept]
             if not len(kept):
                 return
-        r = (weights if unit is None else weights * unit)[:, None]
+            g, h, weights = g[: len(kept)], h[kept], weights[kept]
+            pending = pending and _Unnormalised(*(x[kept] for x in pending))
+            rows = kept + rows.start if isinstance(rows, slice) else rows[kept]
+        r = (weights * pending.unit if pending else weights)[:, None]
         # The epilogue cannot subtract ε/V from a row before it has the row's sum. That term has rank one.
-        uniform = smoothing * weights[:, None] if smoothing and unit is not None else None
+        uniform = smoothing * weights[:, None] if smoothing and pending else None
         if d_hidden is not None:
             d_h = torch.empty_like(h, dtype=self.wide)
             self.kernels.product(g, self.weight, d_h)
             d_h *= r
+            if pending:
+                d_h.addcmul_((weights * pending.lost)[:, None], self.weight.index_select(0, pending.column))
             if uniform is not None:
                 d_h.addcmul_(uniform, self._vocabulary_means()[0], value=-1)
             d_hidden[rows] = d_h.to(d_hidden.dtype)

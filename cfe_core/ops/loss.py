@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cfe_core.ops.checks import check_choice, check_share, check_tensor, product_dtype
+from cfe_core.ops.checks import check_choice, check_finite, check_smoothing, check_tensor, product_dtype
 from cfe_core.ops.hinge import Hinge, number_runs
 from cfe_core.ops.linear_loss import summed_losses, token_losses
 from cfe_core.ops.logit_loss import logit_losses
@@ -126,7 +126,7 @@ def cfe_loss(
     total, mle, nll = layer.losses(tokens, hidden, epsilon, fluency_hidden, hinge)
     assert mle is not None and nll is not None
     hinges, is_open = hinge(nll.detach())
-    open_share = is_open.sum() / (hinge.target != SKIP).sum().clamp(min=1)
+    open_share = is_open.sum(dtype=nll.dtype) / (hinge.target != SKIP).sum().clamp(min=1)
     mle, hinges, nll = (tokens.reduce(part.detach()) for part in (mle, hinges, nll))
     return CFELossOutput(total, mle, hinges, nll, open_share)
 
@@ -140,8 +140,7 @@ def _rows(name: str, tensor: Tensor) -> Tensor:
 
 def _epsilon(label_smoothing: float, smoothing: str, vocabulary: int) -> float:
     """The smoothing in torch's convention."""
-    check_share("label_smoothing", label_smoothing)
-    check_choice("smoothing", smoothing, ("torch", "fairseq"))
+    check_smoothing(label_smoothing, smoothing)
     if smoothing == "fairseq" and vocabulary > 1:
         return label_smoothing * vocabulary / (vocabulary - 1)
     return float(label_smoothing)
@@ -175,8 +174,7 @@ class _Tokens(NamedTuple):
 
     def hinge(self, teacher_nll: Tensor, groups: Tensor | None, margin: float, dtype: torch.dtype) -> Hinge:
         check_tensor("teacher_nll", teacher_nll)
-        if not math.isfinite(margin):
-            raise ValueError(f"margin must be finite; got {margin}")
+        check_finite("margin", margin)
         runs = None
         if groups is not None:
             check_tensor("groups", groups, self.shape, self.target.device, integer=True)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cfe_core.ops.checks import check_share, check_tensor, refuse_double_backward
+from cfe_core.ops.checks import check_finite, check_share, check_tensor, refuse_double_backward
 from cfe_core.ops.dropout import draw_seed
 from cfe_kernels import backend
 from cfe_kernels.precision import wide
@@ -41,6 +41,7 @@ def residual_layer_norm(
         if vector is not None:
             check_tensor(name, vector, (width,), residual.device)
     check_share("dropout_p", dropout_p)
+    check_finite("eps", eps, least=0)
     if x.dtype == torch.float64:
         residual = residual.double()  # the residual's type chooses the back end
 

@@ -312,6 +312,7 @@ def test_without_labels_scores_are_an_error_and_training_warns_once():
         ({"inputs_embeds": torch.zeros(4, 9, WIDTH)}, "cannot take inputs_embeds"),
         ({"attention_mask": torch.ones(4, 1, 9, 9)}, r"attention_mask must have shape \[4, 9\]"),
         ({"decoder_attention_mask": torch.zeros(4, 7)}, "decoder_attention_mask hides a position"),
+        ({"attention_mask": torch.zeros(4, 9)}, "attention_mask hides a whole source"),
         ({"teacher_nll": torch.zeros(4, 6)}, r"teacher_nll must have shape \[4, 7\]"),
         ({"teacher_nll": None, "groups": torch.zeros(4, 7)}, "groups came without teacher_nll"),
         ({"input_ids": torch.ones(4, 21).long(), "attention_mask": None}, "has 20 positions"),
@@ -330,6 +331,15 @@ def test_a_hook_that_would_be_skipped_is_refused_but_transformers_own_are_not():
     model.model.decoder.layers[1].encoder_attn.register_forward_hook(lambda *_: None)
     with pytest.raises(ValueError, match=r"model\.decoder\.layers\.1\.encoder_attn has a hook"):
         model(**batch)
+
+
+def test_a_model_made_from_a_patched_class_asks_to_be_patched():
+    model, batch = patch(build("marian")), make_batch()
+    twin = type(model)(model.config).to(DEVICE, model.dtype)
+    twin.load_state_dict(model.state_dict())
+    with pytest.raises(ValueError, match="patch it again"):
+        twin(**batch)
+    torch.testing.assert_close(patch(twin)(**batch).loss, model(**batch).loss)
 
 
 def test_other_models_are_refused():

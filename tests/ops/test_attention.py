@@ -45,6 +45,11 @@ def test_attention_equals_a_loop_over_the_segments(dtype, causal):
     assert_accurate(lambda *x: ours(*x, causal=causal), lambda *x: plain(*x, causal=causal), inputs)
 
 
+def test_many_queries_for_few_keys_are_summed_in_float32():
+    ours, plain, inputs = problem([(16384, 32)], torch.bfloat16, heads=1, kv_heads=1)
+    assert_accurate(ours, plain, inputs, torch.ones(()).expand(inputs[0].shape))
+
+
 @given(
     st.lists(st.tuples(st.integers(0, 40), st.integers(0, 40)), min_size=1, max_size=8),
     st.sampled_from([(1, 1), (3, 1), (4, 4), (6, 2)]),

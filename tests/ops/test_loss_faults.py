@@ -113,6 +113,15 @@ def test_float16_gradients_wait_for_the_loss_scale(loss, reduction):
     assert (ours - exact).norm() < 0.01 * exact.norm()
 
 
+@pytest.mark.parametrize("epsilon", [0.0, 0.1, 1.0])
+def test_what_the_weights_rows_share_does_not_leak_into_the_gradient(epsilon):
+    hidden, weight, _, target = problem(torch.float32, (24,), 64, 4000)
+    hidden, weight = hidden - hidden.mean(1, keepdim=True), (randn(4000, 64) + 50) * 0.02
+    assert_like_plain(
+        fused, hidden.bfloat16(), weight.bfloat16(), target, reduction="sum", label_smoothing=epsilon
+    )
+
+
 def test_the_weight_gradient_is_summed_in_float32(monkeypatch):
     monkeypatch.setattr(KERNELS, "chunk_rows", lambda *_: 1)
     hidden, weight, _, _ = problem(torch.bfloat16, (1,), 16, 24)
@@ -284,9 +293,11 @@ def test_rows_that_lie_past_32_bit_offsets():
 def test_a_workspace_of_more_than_2_to_the_31_elements(width, monkeypatch):
     monkeypatch.setattr(KERNELS, "chunk_rows", lambda *_: 8448)
     hidden, weight, _, target = problem(torch.bfloat16, (8448,), width, 256000)
-    ours = fused(hidden, weight, target, reduction="none")[-64:]
-    exact = plain(hidden[-64:].float(), weight.float(), target[-64:], reduction="none")
-    torch.testing.assert_close(ours, exact, rtol=0.01, atol=0.05)
+    ours = oracle.differentiate(lambda h: fused(h, weight, target, reduction="sum"), [hidden])[1][-64:]
+    exact = oracle.differentiate(
+        lambda h: plain(h, weight.float(), target[-64:], reduction="sum"), [hidden[-64:].float()]
+    )[1]
+    assert (ours - exact).norm() < 0.02 * exact.norm()
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2 or DEVICE.type != "cuda", reason="needs two GPUs")

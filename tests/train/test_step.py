@@ -61,3 +61,15 @@ def test_a_step_that_is_not_finite_changes_nothing():
     torch.testing.assert_close(
         (model.state_dict(), step.optimizer.state_dict()["state"]), before, rtol=0, atol=0
     )
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
+def test_a_step_never_waits_for_the_gpu():
+    step, data = Step(patch(build("m2m_100", dropout=0.1, attention_dropout=0.1)), Recipe()), corpus()
+    step([data.load(np.arange(10), DEVICE)], 50, 1)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        loss = step([data.load(np.arange(10), DEVICE)], 50, 2)["loss"]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert loss.isfinite()

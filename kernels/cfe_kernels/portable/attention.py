@@ -128,6 +128,10 @@ def _join(tiles: list[Tensor]) -> Tensor:
     return tiles[0] if len(tiles) == 1 else torch.cat(tiles, 1)
 
 
+def _add(total: Tensor | None, part: Tensor) -> Tensor:
+    return part if total is None else total.to(wide(part.dtype)).add_(part)
+
+
 def attention_forward(
     q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], scale: float, p: float, seed: Tensor | None
 ) -> Tensor:
@@ -164,7 +168,7 @@ def attention_backward(
         queries, upstream = bucket.gather(q, bucket.q_rows), bucket.gather(d_out, bucket.q_rows)
         keys, values = bucket.gather(k, bucket.k_rows), bucket.gather(v, bucket.k_rows)
         upstream.unflatten(0, (bucket.segments, -1)).mul_(bucket.visible.clamp(max=1).to(keys.dtype))
-        d_queries, d_keys, d_values = [], keys.new_empty(keys.shape), values.new_empty(values.shape)
+        d_queries, d_keys, d_values = [], None, None
         for tile, probabilities in bucket.probabilities(queries, keys, scale):
             weights, d_weights = (
                 probabilities,
@@ -175,10 +179,10 @@ def attention_backward(
                 weights, d_weights = weights * noise, d_weights.mul_(noise)
             d_scores = torch._softmax_backward_data(d_weights, probabilities, -1, weights.dtype).mul_(scale)
             weights, d_scores = weights.to(keys.dtype), d_scores.to(keys.dtype)
-            beta = int(tile.start > 0)
-            d_values.baddbmm_(weights.mT, upstream[:, tile], beta=beta)
-            d_keys.baddbmm_(d_scores.mT, queries[:, tile], beta=beta)
+            d_values = _add(d_values, torch.bmm(weights.mT, upstream[:, tile]))
+            d_keys = _add(d_keys, torch.bmm(d_scores.mT, queries[:, tile]))
             d_queries.append(torch.bmm(d_scores, keys))
+        assert d_keys is not None and d_values is not None
         bucket.scatter(_join(d_queries), d_q[bucket.queries])
         bucket.scatter(d_keys, d_k[bucket.keys])
         bucket.scatter(d_values, d_v[bucket.keys])

@@ -12,11 +12,11 @@ def product(a: Tensor, b: Tensor, out: Tensor, *, accumulate: bool = False) -> N
     """out = a @ b, or out += a @ b. `out` has the operands' type or, beside 16-bit ones, float32."""
     if out.dtype == a.dtype and (a.is_cuda or a.dtype != torch.float16):
         torch.addmm(out, a, b, beta=int(accumulate), out=out)
-    elif a.is_cuda:
+    elif a.is_cuda and (a.dtype == torch.float16 or torch.cuda.get_device_capability(a.device) >= (8, 0)):
         torch.addmm(out, a, b, out.dtype, beta=int(accumulate), out=out)
     else:
-        # The CPU has no product with a wider result, so each partial product is rounded once. float16
-        # would overflow there, and few CPUs multiply in it.
+        # Here the library has no product with a wider result, so each partial product is rounded once.
+        # float16 would overflow in that, and few CPUs multiply in it.
         dtype = torch.float32 if a.dtype == torch.float16 else a.dtype
         b, step = b.to(dtype), max(_PARTIAL_ELEMENTS // b.shape[1], 512)
         for left, rows in zip(a.split(step), out.split(step), strict=True):
