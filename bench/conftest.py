@@ -1,10 +1,13 @@
 """`race`: checks that contenders agree, times them in turns, and prints one table at the end."""
 
+import functools
 import statistics
+from pathlib import Path
 
 import pytest
 import torch
 
+from bench.lengths import fitted, measured, origin, sampled
 from cfe_core.demo.comparison import seconds_of
 from cfe_core.devices import default_device, describe
 
@@ -18,15 +21,31 @@ def pytest_addoption(parser):
     parser.addoption(
         "--no-compile", action="store_true", help="leave out the peers that take minutes to compile"
     )
+    parser.addoption(
+        "--text",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="FILE",
+        help="real sentences, for their lengths: line-aligned files, the source's first; repeats",
+    )
 
 
 def pytest_configure(config):
     config.stash[ROWS] = []
 
 
-def pytest_benchmark_update_machine_info(machine_info):
+def pytest_benchmark_update_machine_info(config, machine_info):
     machine_info.pop("node")
     machine_info |= {"device": describe(default_device()), "torch": torch.__version__}
+    machine_info["sentence lengths"] = origin(config.getoption("--text"))
+
+
+@pytest.fixture(scope="session")
+def lengths(pytestconfig):
+    """`lengths(count)`: seeded lengths of aligned sentences, [languages, count]. Row 0 is the source."""
+    files = pytestconfig.getoption("--text")
+    return functools.partial(sampled, measured(files)) if files else fitted
 
 
 @pytest.fixture
@@ -97,6 +116,7 @@ def pytest_unconfigure(config):
     if not (rows := config.stash.get(ROWS, None)):
         return
     print(f"\n{describe(default_device())}, torch {torch.__version__}. Medians, and each over ours.")
+    print(f"Sentence lengths: {origin(config.getoption('--text'))}.")
     for title, unit, figures, skipped in rows:
         print(f"\n{title}")
         for name, value in figures.items():
