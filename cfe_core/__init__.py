@@ -15,6 +15,7 @@ from cfe_core.ops.loss import (
 )
 from cfe_core.ops.norm import residual_layer_norm
 from cfe_core.ops.ones import ones_cross_attention
+from cfe_core.packing import pack
 
 __all__ = [
     "CFELossOutput",
@@ -25,6 +26,7 @@ __all__ = [
     "linear_cross_entropy",
     "nn",
     "ones_cross_attention",
+    "pack",
     "residual_layer_norm",
     "varlen_attention",
 ]

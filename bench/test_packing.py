@@ -1,0 +1,72 @@
+"""`pack` on sentence pairs, beside TRL and seqpacker: the time, and the share of the rows that is filled."""
+
+import functools
+import os
+
+import numpy as np
+import pytest
+
+import cfe_core as cfe
+
+# Its tightest and fastest, on one thread and on all; the one that mixes; and the fastest of all.
+STRATEGIES = {
+    "obfd": "best fit",
+    "obfdp": "parallel best fit",
+    "ffs": "shuffled first fit",
+    "nf": "next fit",
+}
+
+
+def trl(pairs, capacity):
+    """It packs tokens, not lengths, so it gets the narrowest tokens, in memory, and nothing to hash."""
+    import datasets
+    import pyarrow
+    from trl import pack_dataset
+
+    datasets.disable_progress_bars()
+    offsets = np.append(0, pairs.cumsum()).astype(np.int32)
+    tokens = pyarrow.ListArray.from_arrays(offsets, np.zeros(offsets[-1], np.int8))
+    dataset = datasets.Dataset(pyarrow.table({"input_ids": tokens}), fingerprint="pairs")
+    # Its default batches of 1,000 are no faster, and fill less. Processes pay only on large inputs.
+    processes = os.cpu_count() if len(pairs) >= 100_000 else None
+    options = {"batch_size": None, "num_proc": processes, "new_fingerprint": "packed"}
+    return lambda: pack_dataset(dataset, capacity, "bfd", options)
+
+
+def seqpacker(pairs, capacity, strategy):
+    from seqpacker import Packer
+
+    packer = Packer(capacity, strategy, seed=0)
+    return lambda: packer.pack_flat(pairs)  # arrays, as ours keeps
+
+
+def rows_of(name, result, pairs):
+    """The lengths in each row."""
+    if name.startswith("TRL"):
+        return result.data["seq_lengths"].to_pylist()
+    return [pairs[row] for row in (np.split(*result) if name.startswith("seqpacker") else result)]
+
+
+@pytest.mark.parametrize("capacity", [512, 2048, 4096])
+@pytest.mark.parametrize("count", [1000, 30_000, 1_000_000])
+def test_pack(benchmark, race, report, lengths, tiny, count, capacity):
+    pairs = lengths(200 if tiny else count)[:2].sum(0)
+    fills = {}
+
+    def agrees(name, result, ours=None):
+        rows = rows_of(name, result, pairs)
+        fills[name] = 100 * int(pairs.sum()) / (len(rows) * capacity)
+        complete = np.array_equal(np.sort(np.concatenate(rows)), np.sort(pairs))
+        return complete and max(map(np.sum, rows)) <= capacity
+
+    ours = functools.partial(cfe.pack, pairs, capacity)
+    assert agrees("ours", ours())
+    rivals = {
+        "ours, as Python lists": lambda: lambda: list(ours()),
+        "TRL, best fit": functools.partial(trl, pairs, capacity),
+    } | {
+        f"seqpacker, {name}": functools.partial(seqpacker, pairs, capacity, strategy)
+        for strategy, name in STRATEGIES.items()
+    }
+    race(ours, rivals, agrees, rounds=3 if count > 100_000 else 15)
+    report("%", fills, benchmark.extra_info["skipped"])
