@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from bench.launching import once
 from bench.lengths import fitted, measured, origin, sampled
 from cfe_core.demo.comparison import seconds_of
 from cfe_core.devices import default_device, describe
@@ -20,6 +21,9 @@ def pytest_addoption(parser):
     parser.addoption("--tiny", action="store_true", help="sizes that only show that the code runs")
     parser.addoption(
         "--no-compile", action="store_true", help="leave out the peers that take minutes to compile"
+    )
+    parser.addoption(
+        "--without", action="append", default=[], metavar="WORD", help="leave out peers so named; repeats"
     )
     parser.addoption(
         "--text",
@@ -70,17 +74,22 @@ def report(request, benchmark):
 @pytest.fixture
 def race(request, benchmark, report, tiny):
     """`race(ours, peers, agrees)`. Each peer is a function that builds its work, so that one that cannot run
-    here is listed with its reason. `agrees(name, result, our_result)` sees each one's first result."""
+    here is listed with its reason. `agrees(name, result, our_result)` sees each one's first result.
+    `launch` is one of the ways in `launching`, for all alike."""
 
-    def run(ours, peers, agrees, rounds=7):
+    def run(ours, peers, agrees, rounds=7, launch=once):
         torch.compiler.reset()
-        expected, ready, skipped = ours(), {}, {}
+        expected, ready, skipped, calls = ours(), {}, {}, {}
+        ours, calls["ours"] = launch(ours)
         for name, build in peers.items():
             if "compiled" in name and request.config.getoption("--no-compile"):
                 skipped[name] = "--no-compile"
                 continue
+            if any(word in name for word in request.config.getoption("--without")):
+                skipped[name] = "--without"
+                continue
             try:
-                work = build()
+                work, calls[name] = launch(build())
                 result = work()
             except Exception as error:  # a peer may lack its package, this device or the memory
                 if name in ALWAYS_RUN:
@@ -105,7 +114,8 @@ def race(request, benchmark, report, tiny):
         seconds = {"ours": benchmark.stats["median"]} | {
             name: statistics.median(x[1:]) for name, x in times.items()
         }
-        report("ms", {name: 1e3 * value for name, value in seconds.items()}, skipped)
+        benchmark.extra_info["calls a round"] = calls["ours"]
+        report("ms", {name: 1e3 * value / calls[name] for name, value in seconds.items()}, skipped)
         assert DISAGREES not in skipped.values(), skipped
 
     return run
@@ -120,6 +130,6 @@ def pytest_unconfigure(config):
     for title, unit, figures, skipped in rows:
         print(f"\n{title}")
         for name, value in figures.items():
-            print(f"  {name:<34}{value:10.2f} {unit:<4}{value / max(figures['ours'], 1e-9):7.2f}×")
+            print(f"  {name:<44}{value:10.3f} {unit:<4}{value / max(figures['ours'], 1e-9):7.2f}×")
         for name, reason in skipped.items():
-            print(f"  {name:<34}skipped: {reason}")
+            print(f"  {name:<44}skipped: {reason}")

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import cfe_core as cfe
-from bench import peers
+from bench import loss_peers
 from cfe_core.devices import default_device, fastest_dtype
 
 DEVICE = default_device()
@@ -67,7 +67,7 @@ def agrees(name, results, ours):
 def test_linear_cross_entropy(race, tiny, sizes):
     leaves, target = problem(*((32, 16, 100) if tiny else sizes))
     run = functools.partial(with_gradients, leaves)
-    rivals = peers.builders(DEVICE, lambda loss: lambda h, w: loss(h, w, target, 0.0, "mean"), run)
+    rivals = loss_peers.builders(DEVICE, lambda loss: lambda h, w: loss(h, w, target, 0.0, "mean"), run)
     rivals["floor"] = lambda: floor(*leaves, len(target))
     race(run(lambda h, w: cfe.linear_cross_entropy(h, w, target)), rivals, agrees, rounds=5)
 
@@ -97,7 +97,7 @@ def test_cfe_loss(race, tiny, hinge):
         return total
 
     run = functools.partial(with_gradients, leaves)
-    rivals = peers.builders(DEVICE, objective, run)
+    rivals = loss_peers.builders(DEVICE, objective, run)
     rivals["floor"] = lambda: floor(*leaves[1:], tokens, int(is_open.sum()))
     race(run(lambda h, f, w: cfe.cfe_loss(h, f, w, target, teacher, groups=groups).total), rivals, agrees)
 
@@ -107,7 +107,7 @@ def workspace_bytes(name, tokens, width, vocabulary):
 
     def prepare(*sizes):
         leaves, target = problem(*sizes)
-        loss = cfe.linear_cross_entropy if name == "ours" else lambda *x: peers.eager(*x, 0.0, "mean")
+        loss = cfe.linear_cross_entropy if name == "ours" else lambda *x: loss_peers.eager(*x, 0.0, "mean")
         return with_gradients(leaves, lambda h, w: loss(h, w, target))
 
     def resident(field):
