@@ -28,7 +28,8 @@ gpu-check:
 
 # Fetches the GPU peers beforehand, for a machine that has no network.
 gpu-peers:
-	$(PYTHON) -m pip install --quiet --no-deps --no-compile --upgrade --target .peers liger-kernel cut-cross-entropy
+	$(PYTHON) -m pip install --quiet --no-deps --no-compile --upgrade --target .peers \
+		liger-kernel cut-cross-entropy trl quack-kernels
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -4,7 +4,7 @@ which takes and gives packed [tokens, heads, head_dim] tensors."""
 import contextlib
 import functools
 import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -161,6 +161,14 @@ def sdpa(shape, bucket_of, backends=None):
     return attend
 
 
+def in_float32(peer, shape):
+    """On small products a CPU's float32 kernels can make up for the casts."""
+    if shape.dtype == torch.float32:
+        raise ValueError("the inputs are float32 already")
+    attend = peer(replace(shape, dtype=torch.float32))
+    return lambda q, k, v: attend(q.float(), k.float(), v.float()).to(q.dtype)
+
+
 BUCKETS = {
     "padded": np.zeros_like,
     "bucketed by 8": lambda lengths: (lengths - 1) // 8,
@@ -182,6 +190,7 @@ def uses_of_sdpa(title, backends=None):
 
 
 ON_A_CPU = uses_of_sdpa("SDPA")
+ON_A_CPU["SDPA bucketed by 8, in float32"] = functools.partial(in_float32, ON_A_CPU["SDPA bucketed by 8"])
 ON_A_GPU = {
     "flash-attn": flash_package,
     "FlashAttention 2 in torch": flash_in_torch,

@@ -4,6 +4,7 @@ It needs no network and no install, goes on past a failure, and prints one table
 """
 
 import argparse
+import math
 import os
 import signal
 import subprocess
@@ -25,15 +26,23 @@ TESTS = {
     "models": ["tests/hf"],
     "trainer": ["tests/train/test_step.py", "tests/train/test_train.py"],
 }
+ATTENTION = "(3584 and graph) or causal-3584 or (causal-16384-8x8x64 and graph)"
+# Each one's seconds and arguments, the most wanted first.
 BENCHMARKS = {
-    "step-speed": ["bench/test_step.py", "--no-compile"],
-    "loss-speed": ["bench/test_loss.py", "-k", "cfe_loss or workspace"],
-    "head-speed": ["bench/test_loss.py", "-k", "4096x512x or 4096x4096x", "--no-compile"],
-    "compiled-step": ["bench/test_step.py", "-k", "padding and 3584"],
+    "step-speed": (60, ["bench/test_step.py", "--no-compile"]),
+    "attention-speed": (100, ["bench/test_attention.py", "-k", ATTENTION, "--without=autotuned"]),
+    "assembly": (170, ["bench/test_step.py", "-k", "random", "--without=whole"]),
+    "loss-speed": (120, ["bench/test_loss.py", "-k", "cfe_loss or workspace"]),
+    "head-speed": (60, ["bench/test_loss.py", "-k", "4096x512x or 4096x4096x", "--no-compile"]),
 }
-# The stock step takes minutes to compile, so that part runs only when it is asked for.
-SECONDS = {"step-speed": 80, "loss-speed": 120, "head-speed": 60, "compiled-step": 450}
-TEST_SECONDS, GRACE_SECONDS = 160, 5
+# These compile for minutes, so they run only when they are asked for.
+ON_REQUEST = {
+    "attention-all": (450, ["bench/test_attention.py", "--without=autotuned"]),
+    "attention-flex": (450, ["bench/test_attention.py", "-k", "3584"]),
+    "assembly-unpadded": (450, ["bench/test_step.py", "-k", "padding", "--without=whole"]),
+    "assembly-whole": (450, ["bench/test_step.py", "-k", "random"]),
+}
+TEST_SECONDS, ALL_SECONDS, GRACE_SECONDS = 160, 465, 5
 TABLE_MARK = "Medians, and each over ours."
 
 
@@ -70,7 +79,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True, help="the folder for the full results")
     parser.add_argument(
-        "--part", action="append", choices=[*TESTS, *BENCHMARKS], help="only this; may repeat"
+        "--part", action="append", choices=[*TESTS, *BENCHMARKS, *ON_REQUEST], help="only this; may repeat"
     )
     parser.add_argument(
         "--rehearse", action="store_true", help="at tiny sizes, on the CPU if there is no GPU"
@@ -79,15 +88,20 @@ def main() -> int:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cpu" and not options.rehearse:
         parser.error("torch sees no GPU")
-    parts, out = options.part or [*TESTS, *BENCHMARKS][:-1], options.out.resolve()
+    parts, out = options.part or [*TESTS, *BENCHMARKS], options.out.resolve()
     out.mkdir(parents=True, exist_ok=True)
 
+    deadline = time.monotonic() + (math.inf if options.part else ALL_SECONDS)
     jobs = {name: Job(TESTS[name], TEST_SECONDS, device) for name in parts if name in TESTS}
     results = {name: job.finish() for name, job in jobs.items()}
-    for name in filter(BENCHMARKS.__contains__, parts):
-        arguments = [*BENCHMARKS[name], "--benchmark-quiet", f"--benchmark-json={out / name}.json"]
+    for name in (name for name in parts if name not in TESTS):
+        seconds, arguments = (BENCHMARKS | ON_REQUEST)[name]
+        arguments = [*arguments, "--benchmark-quiet", f"--benchmark-json={out / name}.json"]
         arguments += ["--tiny", "--no-compile"] * options.rehearse
-        results[name] = Job(arguments, SECONDS[name], device).finish()
+        if (left := deadline - time.monotonic()) > 0:
+            results[name] = Job(arguments, min(seconds, left), device).finish()
+        else:
+            results[name] = "OUT OF TIME", ""
 
     log = "".join(f"==== {name}: {verdict}\n{output}\n" for name, (verdict, output) in results.items())
     (out / "gpu-check.log").write_text(log, encoding="utf-8")
@@ -99,7 +113,7 @@ def main() -> int:
         lines = output.partition(TABLE_MARK)[0].splitlines()
         failures = [line[:160] for line in lines if line.startswith(("FAILED", "ERROR"))]
         counts = next((line for line in reversed(lines) if " in " in line and line[:1].isdigit()), "")
-        print(f"{name:<15}{verdict:<13}{counts}", *failures[:3], sep="\n    ")
+        print(f"{name:<19}{verdict:<13}{counts}", *failures[:3], sep="\n    ")
     return int(any(verdict != "ok" for verdict, _ in results.values()))
 
 

@@ -1,6 +1,10 @@
 """The peers' losses, each as `loss(hidden, weight, target, smoothing, reduction)`."""
 
+import contextlib
 import functools
+import importlib
+import sys
+import types
 
 import torch
 import torch.nn.functional as F
@@ -31,9 +35,33 @@ def cut(hidden, weight, target, smoothing, reduction, filter_eps="high"):
     from cut_cross_entropy import linear_cross_entropy
 
     loss = linear_cross_entropy(hidden, weight, target, reduction=reduction, filter_eps=filter_eps)
+    return smoothed(loss, hidden, weight, target, smoothing, reduction)
+
+
+def trl(hidden, weight, target, smoothing, reduction):
+    # The arguments that its `add_fused_lm_head` passes.
+    nll = -trl_function().apply(hidden, weight, None, target, 1.0, 32768, None, 1.0, ())[0]
+    return smoothed(nll if reduction == "none" else nll.mean(), hidden, weight, target, smoothing, reduction)
+
+
+@functools.cache
+def trl_function():
+    from trl.kernels import ChunkedLogProbFunction
+
+    try:
+        importlib.import_module("trl.trainer.utils")
+    except ImportError:
+        # That module needs pandas and datasets. The backward pass takes from it only a way to gather
+        # sharded weights, and these are whole.
+        sys.modules["trl.trainer.utils"] = stand_in = types.ModuleType("trl.trainer.utils")
+        stand_in.maybe_gather_lm_head_ctx = lambda *weights: contextlib.nullcontext()
+    return ChunkedLogProbFunction
+
+
+def smoothed(loss, hidden, weight, target, smoothing, reduction):
+    """Adds smoothing to the loss of a peer that has none: that term needs no logits."""
     if not smoothing:
         return loss
-    # It has no smoothing, but that term needs no logits.
     gaps = (hidden * (weight[target] - weight.mean(0))).sum(1, dtype=torch.float32)
     return loss + smoothing * (gaps if reduction == "none" else gaps.mean())
 
@@ -50,6 +78,7 @@ ANYWHERE = {
     "eager": eager,
     "F.linear_cross_entropy": torch_chunked,
     "F.linear_cross_entropy, 1,024 rows": functools.partial(torch_chunked, rows=1024),
+    "TRL": trl,
 }
 ON_A_GPU = {
     "Liger": liger,
@@ -59,6 +88,19 @@ ON_A_GPU = {
     "quack": quack,
 }
 COMPILER_OPTIONS = {"compiled": {}, "compiled, auto chunker": {"auto_chunker.enable": True}}
+
+
+def cfe(loss, target, teacher, smoothing, margin, groups=None):
+    """The CFE objective from a peer's loss, as a function of both passes' hidden states and the weight."""
+    real = 1 if groups is None else torch.bincount(groups, minlength=len(groups)) > 0
+
+    def total(hidden, fluency_hidden, weight):
+        gaps = loss(fluency_hidden, weight, target, 0.0, "none") - teacher
+        if groups is not None:
+            gaps = torch.zeros_like(gaps).index_add(0, groups, gaps)
+        return loss(hidden, weight, target, smoothing, "mean") + ((margin + gaps).relu() * real).mean()
+
+    return total
 
 
 def builders(device, objective, run):

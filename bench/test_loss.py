@@ -85,19 +85,10 @@ def test_cfe_loss(race, tiny, hinge):
     is_open = (torch.randperm(tokens, device=DEVICE) % 2 == 0)[ids]
     teacher = torch.where(is_open, 1.0, 40.0)
     groups = ids if hinge == "groups" else None
-    real = torch.bincount(ids, minlength=tokens) > 0
-
-    def objective(loss):
-        def total(hidden, fluency_hidden, weight):
-            gaps = loss(fluency_hidden, weight, target, 0.0, "none") - teacher
-            if groups is not None:
-                gaps = torch.zeros_like(gaps).index_add(0, groups, gaps)
-            return loss(hidden, weight, target, 0.1, "mean") + ((0.1 + gaps).relu() * real).mean()
-
-        return total
-
     run = functools.partial(with_gradients, leaves)
-    rivals = loss_peers.builders(DEVICE, objective, run)
+    rivals = loss_peers.builders(
+        DEVICE, lambda loss: loss_peers.cfe(loss, target, teacher, 0.1, 0.1, groups), run
+    )
     rivals["floor"] = lambda: floor(*leaves[1:], tokens, int(is_open.sum()))
     race(run(lambda h, f, w: cfe.cfe_loss(h, f, w, target, teacher, groups=groups).total), rivals, agrees)
 

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 
+from bench import assembly
 from cfe_core.data.batches import Batches
 from cfe_core.data.store import Scores, Sentences
-from cfe_core.demo.comparison import our_step, padded, stock_loss, stock_step
+from cfe_core.demo.comparison import our_step, padded, stock_step
 from cfe_core.devices import default_device, fastest_dtype
 from cfe_core.hf import patch
 from cfe_core.train.models import transformer
@@ -25,13 +26,9 @@ CASES = (
 )
 
 
-def corpus(kind, tokens, vocabulary):
-    """Random ids. Random lengths are log-normal, as those of news are: median 26, σ 0.5, the sides close."""
-    generator, count = np.random.default_rng(0), tokens // 8
-    lengths = np.full((2, count), 32)
-    if kind == "random":
-        spread = generator.normal(0, 0.5, count) + generator.normal(0, 0.09, (2, count))
-        lengths = np.ceil(26 * np.exp(spread)).astype(int)
+def corpus(lengths, tokens, vocabulary):
+    """Random ids, in sentences of these source and target lengths."""
+    generator = np.random.default_rng(0)
     source, target = (
         Sentences(generator.integers(3, vocabulary, x.sum()), np.cumsum([0, *x])) for x in lengths
     )
@@ -40,10 +37,18 @@ def corpus(kind, tokens, vocabulary):
     return Batches(source, target, tokens, 2, Scores("random", nll))
 
 
-def floor(model, batch, dtype):
+def sorted_batch(lengths, tokens):
+    """The lengths in the middle batch of a corpus sorted by length, with `tokens` on both sides together."""
+    lengths = lengths[:, np.lexsort(lengths)]
+    ends = lengths.sum(0).cumsum()
+    return lengths[:, slice(*ends.searchsorted([(ends[-1] - tokens) / 2, (ends[-1] + tokens) / 2]))]
+
+
+def floor(model, data, pairs, dtype):
     """The step's matrix products alone, each with its two gradients, less those of the closed hinges."""
-    source, target = len(batch.source.ids), len(batch.labels)
-    shapes = [(model.lm_head.weight.shape, 2 * target, target + int((batch.teacher_nll < 10).sum()))]
+    source, target = (int(side.lengths[pairs].sum()) for side in (data.source, data.target))
+    open_hinges = sum(int((data.scores.nll[data.target.span(pair)] < 10).sum()) for pair in pairs)
+    shapes = [(model.lm_head.weight.shape, 2 * target, target + open_hinges)]
     for name, module in model.model.named_modules():
         if isinstance(module, torch.nn.Linear):
             reads_source = name.startswith("encoder") or name.endswith(
@@ -68,7 +73,7 @@ def floor(model, batch, dtype):
 
 
 @pytest.mark.parametrize(("kind", "tokens", "precision"), list(dict.fromkeys(CASES)))
-def test_cfe_step(race, tiny, kind, tokens, precision):
+def test_cfe_step(race, tiny, lengths, kind, tokens, precision):
     recipe, vocabulary = Recipe(precision=precision, positions=256), 32000
     if tiny:
         recipe, vocabulary, tokens = (
@@ -79,7 +84,8 @@ def test_cfe_step(race, tiny, kind, tokens, precision):
     model = transformer(recipe, vocabulary, pad_token_id=1, eos_token_id=2, decoder_start_token_id=2).to(
         DEVICE
     )
-    data = corpus(kind, tokens, vocabulary)
+    count = tokens // 8
+    data = corpus(lengths(count)[:2] if kind == "random" else np.full((2, count), 32), tokens, vocabulary)
     pairs = data.epoch()[0]
     batch = padded(data, pairs, model)
     one_pass = {name: x for name, x in batch.items() if name != "teacher_nll"}
@@ -88,18 +94,22 @@ def test_cfe_step(race, tiny, kind, tokens, precision):
         twin = patch(copy.deepcopy(model), label_smoothing=recipe.label_smoothing)
         return stock_step(twin, recipe, batch, lambda model, _, **batch: model(**batch).loss)
 
+    def length_sorted():
+        real = data.source.lengths[pairs].sum() + data.target.lengths[pairs].sum()
+        alike = corpus(sorted_batch(lengths(100_000)[:2], real), tokens, vocabulary)
+        return stock_step(model, recipe, padded(alike, np.arange(len(alike.source)), model))
+
     def agrees(name, loss, ours):
         # Loosely, since each draws its own dropout.
-        other_work = name in ("floor", "stock, one pass without CFE")
+        other_work = name in ("floor", "stock, one pass without CFE", "stock, a length-sorted batch")
         return other_work or loss.item() == pytest.approx(ours.item(), rel=0.1 if tiny else 0.01)
 
     rivals = {
         "patched model in a plain loop": patched,
         "stock": lambda: stock_step(model, recipe, batch),
         "stock, one pass without CFE": lambda: stock_step(model, recipe, one_pass),
-        "floor": lambda: floor(model, data.load(pairs, DEVICE), getattr(torch, precision)),
+        **({"stock, a length-sorted batch": length_sorted} if kind == "random" else {}),
+        **assembly.builders(model, recipe, batch),
+        "floor": lambda: floor(model, data, pairs, getattr(torch, precision)),
     }
-    if GPU and kind == "no padding":
-        compiled = torch.compile(stock_loss, mode="reduce-overhead")
-        rivals["stock, compiled with CUDA graphs"] = lambda: stock_step(model, recipe, batch, compiled)
     race(our_step(model, recipe, data, pairs), rivals, agrees, rounds=5)

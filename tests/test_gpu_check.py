@@ -5,16 +5,46 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import pytest
+import torch
+
+from bench import assembly
+from bench.lengths import fitted
+from bench.test_step import corpus
+from cfe_core.demo.comparison import padded, stock_loss
+from cfe_core.train.models import transformer
+from cfe_core.train.recipe import Recipe
+
 
 def test_a_rehearsal_reports_every_part(tmp_path):
     script = Path(__file__).parents[1] / "bench" / "gpu_check.py"
-    parts = [f"--part={name}" for name in ("norm", "step-speed", "loss-speed")]
+    names = ("norm", "step-speed", "attention-speed", "loss-speed")
+    parts = [f"--part={name}" for name in names]
     command = [sys.executable, script, "--out", tmp_path, "--rehearse", *parts]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, encoding="utf-8", check=False)
     assert result.returncode == 0, (tmp_path / "gpu-check.log").read_text()
-    assert [line.split()[:2] for line in result.stdout.splitlines()[-3:]] == [
-        [name, "ok"] for name in ("norm", "step-speed", "loss-speed")
-    ]
+    assert [line.split()[:2] for line in result.stdout.splitlines()[-4:]] == [[name, "ok"] for name in names]
+    assert "SDPA bucketed by 8" in result.stdout
     assert "cfe_loss[groups]" in result.stdout
     steps = json.loads((tmp_path / "step-speed.json").read_text())["benchmarks"]
     assert {"ours", "stock", "floor", "patched model in a plain loop"} <= steps[0]["extra_info"]["ms"].keys()
+
+
+@pytest.mark.parametrize("variant", assembly.ON_A_CPU)
+def test_an_assembly_has_the_stock_gradients(monkeypatch, variant):
+    monkeypatch.setattr(assembly, "compiled", lambda function: function)
+    torch.manual_seed(0)
+    recipe = Recipe(width=32, layers=2, feed_forward=32, positions=128, dropout=0.0, precision="float32")
+    model = transformer(recipe, 100, pad_token_id=1, eos_token_id=2, decoder_start_token_id=2)
+    batch = padded(corpus(fitted(9)[:2], 1000, 100), np.arange(9), model)
+    expected = stock_loss(model, recipe, **batch)
+    expected.backward()
+    gradients = []
+    monkeypatch.setattr(
+        torch.optim.AdamW,
+        "step",
+        lambda self: gradients.extend(x.grad for x in self.param_groups[0]["params"]),
+    )
+    torch.testing.assert_close(assembly.step(model, recipe, batch, **assembly.ON_A_CPU[variant])(), expected)
+    torch.testing.assert_close(gradients, [x.grad for x in model.parameters() if x.requires_grad])
