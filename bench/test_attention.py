@@ -109,5 +109,5 @@ def test_attention(race, tiny, lengths, kind, mask, tokens, heads, launch):
         if not (kind == "long" and "bucketed" in name)  # a bucket for each segment is the loop
     }
     rivals["floor"] = lambda: floor(shape, q, k, LAUNCHES[launch])
-    rounds = 5 if kind == "sentences" and not GPU else 3
+    rounds = 7 if tokens < LONG and not GPU else 3
     race(with_gradients(ours), rivals, agrees, rounds, LAUNCHES[launch])
