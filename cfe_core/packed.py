@@ -1,8 +1,9 @@
 """Sentence pairs laid end to end: what the packed forward reads."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from cfe_core.ops.attention import Segments
@@ -10,18 +11,15 @@ from cfe_core.ops.attention import Segments
 IGNORE = -100
 
 
-@dataclass(frozen=True)
-class PackedText:
+class PackedText(NamedTuple):
     """One side's inputs."""
 
     ids: Tensor  # [tokens]
     positions: Tensor  # [tokens], from 0 in each sentence; −1 is a token without a position
     span: int  # more than any position
-    lengths: Tensor  # [sentences], on the CPU
 
 
-@dataclass(frozen=True)
-class PackedPairs:
+class PackedPairs(NamedTuple):
     source: PackedText
     decoder: PackedText
     labels: Tensor  # [decoder tokens], as are the next two
@@ -36,18 +34,32 @@ class PackedPairs:
         source: PackedText,
         decoder: PackedText,
         labels: Tensor,
-        teacher_nll: Tensor | None = None,
-        groups: Tensor | None = None,
+        teacher_nll: Tensor | None,
+        groups: Tensor | None,
+        lengths: Tensor,
+        longest: tuple[int, int],
+        dtype: torch.dtype = torch.float32,
     ) -> "PackedPairs":
-        device = labels.device
-        stacked = decoder.lengths if teacher_nll is None else torch.cat([decoder.lengths] * 2)
+        """`lengths` is [2, sentences] on the CPU, and `longest` bounds it: for the sources, then the targets.
+
+        The sentences cover all of the decoder's rows. Rows of the source may be left over.
+        """
+        like, passes = labels.new_empty(0, dtype=dtype), 1 if teacher_nll is None else 2
+        sources, targets = (
+            (lengths[side], len(text.ids), longest[side]) for side, text in enumerate((source, decoder))
+        )
+        stacked = lengths[1].repeat(passes), passes * len(labels), longest[1]
+
+        def segments(
+            queries: tuple[Tensor, int, int], keys: tuple[Tensor, int, int], causal: bool
+        ) -> Segments:
+            both, rows, bounds = zip(queries, keys, strict=True)
+            offsets_q, offsets_k = (F.pad(x.cumsum(0), (1, 0)) for x in both)
+            return Segments.of((offsets_q, offsets_k), rows, bounds, causal, like)
+
         return PackedPairs(
-            source,
-            decoder,
-            labels,
-            teacher_nll,
-            groups,
-            Segments.of(source.lengths, source.lengths, False, device),
-            Segments.of(stacked, stacked, True, device),
-            Segments.of(decoder.lengths, source.lengths, False, device),
+            *(source, decoder, labels, teacher_nll, groups),
+            segments(sources, sources, causal=False),
+            segments(stacked, stacked, causal=True),
+            segments(targets, sources, causal=False),
         )

@@ -16,7 +16,7 @@ from cfe_core.data.batches import Batches
 from cfe_core.hf import patch
 from cfe_core.packed import IGNORE
 from cfe_core.train.recipe import Recipe
-from cfe_core.train.step import Step
+from cfe_core.train.step import Step, product_type
 
 
 def our_step(model: Any, recipe: Recipe, data: Batches, pairs: np.ndarray) -> Callable[[], Tensor]:
@@ -24,7 +24,7 @@ def our_step(model: Any, recipe: Recipe, data: Batches, pairs: np.ndarray) -> Ca
     step = Step(
         patch(copy.deepcopy(model), label_smoothing=recipe.label_smoothing, margin=recipe.margin), recipe
     )
-    return lambda: step([data.load(pairs, step.device)], data.labels_in(pairs), 1)["loss"]
+    return lambda: step((data.load(x, step.device) for x in [pairs]), data.labels_in(pairs), 1)["loss"]
 
 
 def padded(data: Batches, pairs: np.ndarray, model: Any) -> dict[str, Tensor]:
@@ -67,10 +67,10 @@ def stock_step(
 ) -> Callable[[], Tensor]:
     """A step on a copy of the model, with the precision and the fused optimiser that ours has."""
     model = copy.deepcopy(model).train()
-    ours = Step(model, recipe)
-    optimizer, dtype = ours.optimizer, ours.dtype
-    for group in optimizer.param_groups:
-        group["lr"] = recipe.learning_rate_at(1)
+    dtype, rate = product_type(recipe, model.device), recipe.learning_rate_at(1)
+    optimizer = torch.optim.AdamW(
+        model.parameters(), rate, (recipe.beta1, recipe.beta2), weight_decay=recipe.weight_decay, fused=True
+    )
 
     def step() -> Tensor:
         with torch.autocast(model.device.type, dtype, enabled=dtype != torch.float32):

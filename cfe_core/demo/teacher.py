@@ -1,5 +1,6 @@
 """A tiny language model, trained on the spot, to stand in for an LLM."""
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -38,14 +39,18 @@ def train_teacher(texts: Sequence[str], vocabulary: Vocabulary, recipe: Recipe, 
     rows = teacher.encode(texts)
     sentences = Sentences(np.concatenate(rows), np.cumsum([0, *map(len, rows)]))
     data = Batches(sentences, sentences, recipe.batch_tokens, teacher.start_id)
+    recipe = dataclasses.replace(recipe, cuda_graph=False)  # the stock Llama takes padded batches
     fit(Step(model, recipe, _next_token_loss), data, None, Run(out, recipe, {}), model.save_pretrained)
     model.eval()
     return teacher
 
 
-def _next_token_loss(model: Any, batch: PackedPairs, tokens: int) -> dict[str, Tensor]:
-    lengths = batch.decoder.lengths.tolist()
-    inputs = pad_sequence(list(batch.decoder.ids.split(lengths)), batch_first=True)
-    labels = pad_sequence(list(batch.labels.split(lengths)), batch_first=True, padding_value=IGNORE)
+def _next_token_loss(model: Any, batch: PackedPairs, tokens: Tensor) -> dict[str, Tensor]:
+    real = batch.labels != IGNORE
+    starts = (batch.decoder.positions[real] == 0).nonzero()[1:, 0].tolist()
+    inputs = pad_sequence(list(batch.decoder.ids[real].tensor_split(starts)), batch_first=True)
+    labels = pad_sequence(
+        list(batch.labels[real].tensor_split(starts)), batch_first=True, padding_value=IGNORE
+    )
     hidden = model.model(inputs, use_cache=False).last_hidden_state
     return {"loss": linear_cross_entropy(hidden, model.lm_head.weight, labels, reduction="sum") / tokens}

@@ -15,8 +15,9 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import Seq2SeqLMOutput
 
-from cfe_core.hf.encoder_decoder import LayerPlan, decoder_states, packed_layer
+from cfe_core.hf.encoder_decoder import decoder_states
 from cfe_core.hf.families import FAMILIES, decoder_inputs
+from cfe_core.hf.layer import LayerPlan, packed_layer
 from cfe_core.hf.loss import LossSettings, per_token, sums_from_logits, sums_from_states
 from cfe_core.hf.plain import is_intercepted
 from cfe_core.hf.unpad import unpad

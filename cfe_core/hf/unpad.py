@@ -50,7 +50,11 @@ def unpad(
     if groups is not None:
         check_tensor("groups", groups, labels.shape, labels.device, integer=True)
         groups = number_runs(groups, labels != IGNORE)[index]
-    return PackedPairs.of(source, decoder, labels.take(index), teacher_nll, groups)
+    lengths = torch.stack([source_kept.sum(1), decoder_kept.sum(1)])
+    longest = source.span, decoder.span
+    return PackedPairs.of(
+        source, decoder, labels.take(index), teacher_nll, groups, lengths, longest, model.dtype
+    )
 
 
 def _mask(name: str, mask: Tensor | None, ids: Tensor) -> Tensor:
@@ -70,4 +74,4 @@ def _pack(model: Any, ids: Tensor, kept: Tensor) -> tuple[PackedText, Tensor]:
         positions = (real.cumsum(1) * real - 1).take(index)
     else:
         positions = index % ids.shape[1]
-    return PackedText(ids.take(index), positions, ids.shape[1], kept.sum(1)), index
+    return PackedText(ids.take(index), positions, ids.shape[1]), index

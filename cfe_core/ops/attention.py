@@ -1,44 +1,47 @@
 """Attention over sentences laid end to end."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from cfe_core.ops.checks import check_share, check_tensor, product_dtype, refuse_double_backward
+from cfe_core.ops.checks import (
+    check_count,
+    check_finite,
+    check_share,
+    check_tensor,
+    product_dtype,
+    refuse_double_backward,
+)
 from cfe_core.ops.dropout import draw_seed
 from cfe_kernels import backend
+from cfe_kernels.attention_call import AttentionCall
+from cfe_kernels.precision import wide
 
 
-@dataclass(frozen=True)
-class Segments:
+class Segments(NamedTuple):
     """Which queries see which keys. A model builds this once a batch, and every layer reads it."""
 
-    offsets_q: Tensor
-    offsets_k: Tensor
-    longest_q: int
-    longest_k: int
+    layout: list[Tensor]  # what the back end derives from the offsets
+    longest: tuple[int, int]  # of the queries and of the keys; any upper bound
     causal: bool
-    # What the back end derives from the offsets. Where it is empty, each call derives it.
-    layout: list[Tensor] = field(default_factory=list)
 
     @staticmethod
-    def of(lengths_q: Tensor, lengths_k: Tensor, causal: bool, device: torch.device) -> "Segments":
-        """From lengths on the CPU, so that no layer has to wait for the device."""
-        offsets = [torch.nn.functional.pad(x.cumsum(0), (1, 0)) for x in (lengths_q, lengths_k)]
-        longest_q, longest_k = (max(x.tolist(), default=0) for x in (lengths_q, lengths_k))
-        offsets_q, offsets_k = (x.int().to(device, non_blocking=True) for x in offsets)
-        layout = backend(offsets_q).attention_layout(*offsets, *(int(x[-1]) for x in offsets), causal, device)
-        return Segments(offsets_q, offsets_k, longest_q, longest_k, causal, layout)
+    def of(
+        offsets: tuple[Tensor, Tensor],
+        rows: tuple[int, int],
+        longest: tuple[int, int],
+        causal: bool,
+        like: Tensor,
+    ) -> "Segments":
+        """For the device and the back end of `like`. Offsets on the CPU never make a device wait."""
+        layout = backend(like).attention_layout(offsets, rows, longest, causal, like.device)
+        return Segments(layout, longest, causal)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout_p: float, scale: float) -> Tensor:
-        """`varlen_attention` on arguments that are known to fit."""
-        dtype = product_dtype(q=q, k=k, v=v)
-        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
-        where = self.offsets_q, self.offsets_k, self.longest_q, self.longest_k, self.causal, self.layout
-        seed = draw_seed(dropout_p)  # every back end runs the portable attention, which reads it on the host
-        return _attention(q, k, v, seed, *where, scale, dropout_p)
+    def attend(self, projections: Sequence[Tensor], heads: int, dropout_p: float, scale: float) -> Tensor:
+        """`varlen_attention` on arguments that are known to fit, perhaps joined as in `AttentionCall`."""
+        return _attend(projections, self, False, heads, dropout_p, scale)
 
 
 def varlen_attention(
@@ -58,6 +61,7 @@ def varlen_attention(
     q is [tokens, heads, head_dim]; k and v may have fewer heads. Segment i has the queries from
     `cu_seqlens_q[i]` to `cu_seqlens_q[i + 1]`, and likewise its keys. A causal mask aligns bottom-right.
     A query with no key, and any row past the last offset, gives zeros and gets no gradient.
+    Bad offsets raise on the CPU. On a GPU, where looking would stall, every result is NaN.
     """
     check_tensor("q", q)
     check_tensor("k", k, device=q.device)
@@ -73,79 +77,91 @@ def varlen_attention(
     if cu_seqlens_q.dim() != 1 or len(cu_seqlens_q) == 0:
         raise ValueError(f"cu_seqlens_q must be [segments + 1]; got shape {list(cu_seqlens_q.shape)}")
     check_tensor("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape, q.device, integer=True)
+    longest = check_count("max_seqlen_q", max_seqlen_q), check_count("max_seqlen_k", max_seqlen_k)
     check_share("dropout_p", dropout_p)
-    scale = q.shape[2] ** -0.5 if softmax_scale is None else softmax_scale
-    segments = Segments(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal)
-    return segments.attend(q, k, v, dropout_p, scale)
+    if softmax_scale is not None:
+        check_finite("softmax_scale", softmax_scale)
+    scale = q.shape[2] ** -0.5 if softmax_scale is None else float(softmax_scale)
+
+    # A layout's shapes may depend on the offsets' values, so under the compiler each pass derives its own.
+    offsets, traced = (cu_seqlens_q, cu_seqlens_k), torch.compiler.is_compiling() or q.is_meta
+    if traced:
+        segments = Segments(list(offsets), longest, bool(causal))
+    else:
+        segments = Segments.of(offsets, (len(q), len(k)), longest, bool(causal), q)
+    return _attend((q, k, v), segments, traced, q.shape[1], dropout_p, scale)
 
 
-def _checked_offsets(side: str, offsets: Tensor, rows: int, longest: int) -> Tensor:
-    offsets = offsets.cpu().long()
-    name, lengths = f"cu_seqlens_{side}", offsets.diff()
-    if offsets[0] != 0 or offsets[-1] > rows:
-        raise ValueError(
-            f"{name} must run from 0 to at most {rows}; got {int(offsets[0])} to {int(offsets[-1])}"
-        )
-    if (lengths < 0).any():
-        raise ValueError(f"{name} must not decrease; it does after index {int(lengths.argmin())}")
-    if (lengths > longest).any():
-        raise ValueError(f"max_seqlen_{side} is {longest}, but {name} has a segment of {int(lengths.max())}")
-    return offsets
+def _attend(
+    projections: Sequence[Tensor], segments: Segments, derive: bool, heads: int, p: float, scale: float
+) -> Tensor:
+    dtype = product_dtype(**dict(zip("qkv", projections, strict=False)))
+    projections = [x.to(dtype) for x in projections]
+    settings = heads, *segments.longest, segments.causal, scale, p, derive
+    return _attention(projections, segments.layout, draw_seed(p, projections[0]), *settings)[0]
 
 
-def _layout(
-    q: Tensor, k: Tensor, offsets_q: Tensor, offsets_k: Tensor, longest_q: int, longest_k: int, causal: bool
-) -> list[Tensor]:
-    offsets_q = _checked_offsets("q", offsets_q, len(q), longest_q)
-    offsets_k = _checked_offsets("k", offsets_k, len(k), longest_k)
-    return backend(q).attention_layout(offsets_q, offsets_k, len(q), len(k), causal, q.device)
-
-
-_SHARED = (
-    "Tensor q, Tensor k, Tensor v, Tensor? seed, Tensor offsets_q, Tensor offsets_k, "
-    "SymInt longest_q, SymInt longest_k, bool causal, Tensor[] layout, float scale, float p"
+# An `AttentionCall`, and whether its layout is still only the offsets.
+_CALL = (
+    "Tensor[] projections, Tensor[] layout, Tensor? seed, int heads, SymInt longest_q, SymInt longest_k, "
+    "bool causal, float scale, float p, bool derive"
 )
 
 
-@torch.library.custom_op("cfe::attention", mutates_args=(), schema=f"({_SHARED}) -> Tensor")
-def _attention(q: Tensor, k: Tensor, v: Tensor, seed: Tensor | None, *others: Any) -> Tensor:
-    *where, layout, scale, p = others
-    with torch.autocast(q.device.type, enabled=False):
-        return backend(q).attention_forward(q, k, v, layout or _layout(q, k, *where), scale, p, seed)
+def _call(*arguments: Any) -> AttentionCall:
+    call, derive = AttentionCall(*arguments[:-1]), arguments[-1]
+    if not derive:
+        return call
+    (q, k, _), (offsets_q, offsets_k) = call.projections, call.layout
+    longest = call.longest_q, call.longest_k
+    return call._replace(
+        layout=Segments.of((offsets_q, offsets_k), (len(q), len(k)), longest, call.causal, q).layout
+    )
+
+
+@torch.library.custom_op("cfe::attention", mutates_args=(), schema=f"({_CALL}) -> (Tensor, Tensor, Tensor)")
+def _attention(projections: list[Tensor], *others: Any) -> tuple[Tensor, Tensor, Tensor]:
+    with torch.autocast(projections[0].device.type, enabled=False):
+        return backend(projections[0]).attention_forward(_call(projections, *others))
 
 
 @_attention.register_fake
-def _(q: Tensor, *others: Any) -> Tensor:
-    return q.new_empty(q.shape)
+def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    call = AttentionCall(*arguments[:-1])
+    q = call.split(call.projections)[0]
+    return q.new_empty(q.shape), q.new_empty(call.heads, q.shape[0], dtype=wide(q.dtype)), call.no_draws()
 
 
 @torch.library.custom_op(
     "cfe::attention_backward",
     mutates_args=(),
-    schema=f"(Tensor d_out, {_SHARED}) -> (Tensor, Tensor, Tensor)",
+    schema=f"(Tensor d_out, Tensor out, Tensor lse, Tensor draws, {_CALL}) -> Tensor[]",
 )
-def _attention_backward(
-    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, seed: Tensor | None, *others: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    *where, layout, scale, p = others
-    with torch.autocast(q.device.type, enabled=False):
-        return backend(q).attention_backward(d_out, q, k, v, layout or _layout(q, k, *where), scale, p, seed)
+def _attention_backward(d_out: Tensor, out: Tensor, lse: Tensor, draws: Tensor, *call: Any) -> list[Tensor]:
+    with torch.autocast(out.device.type, enabled=False):
+        return backend(out).attention_backward(_call(*call), d_out, out, lse, draws)
 
 
 @_attention_backward.register_fake
-def _(d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+def _(d_out: Tensor, out: Tensor, lse: Tensor, draws: Tensor, *call: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in call[0]]
 
 
-def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:6])
-    ctx.others = inputs[6:]
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    projections, layout, seed, *ctx.settings = inputs
+    ctx.save_for_backward(*output, seed, *projections, *layout)
+    ctx.projections = len(projections)
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, d_out: Tensor) -> tuple[Any, ...]:
+def _backward(ctx: Any, d_out: Tensor | None, *_: None) -> tuple[Any, ...]:
     refuse_double_backward()
-    gradients = _attention_backward(d_out, *ctx.saved_tensors, *ctx.others)
-    return *gradients, *[None] * 6, [None] * len(ctx.others[3]), None, None
+    out, lse, draws, seed, *tensors = ctx.saved_tensors
+    projections, layout = tensors[: ctx.projections], tensors[ctx.projections :]
+    d_out = torch.zeros_like(out) if d_out is None else d_out
+    gradients = _attention_backward(d_out, out, lse, draws, projections, layout, seed, *ctx.settings)
+    return gradients, [None] * len(layout), None, *[None] * len(ctx.settings)
 
 
-_attention.register_autograd(_backward, setup_context=_keep_inputs)
+_attention.register_autograd(_backward, setup_context=_keep)

@@ -1,7 +1,9 @@
 """The argument checks that the ops share."""
 
 import math
+import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,6 +35,17 @@ def check_tensor(
 def check_share(name: str, value: float) -> None:
     if not 0 <= value <= 1:
         raise ValueError(f"{name} must be between 0 and 1; got {value}")
+
+
+def check_count(name: str, value: Any) -> int:
+    """A whole number that is not negative, which may come as a tensor or from numpy. Returns it as an int."""
+    if not isinstance(value, int | torch.SymInt):
+        if not hasattr(value, "__index__"):
+            raise TypeError(f"{name} must be an integer; got {value!r}")
+        value = operator.index(value)
+    if value < 0:
+        raise ValueError(f"{name} must not be negative; got {value}")
+    return value
 
 
 def check_choice(name: str, value: str, choices: Sequence[str]) -> None:

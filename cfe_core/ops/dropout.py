@@ -14,25 +14,25 @@ def _seed_device(device: torch.device, dtype: torch.dtype) -> torch.device:
     return torch.device("cpu") if choose(device, dtype).name == "portable" else device
 
 
-def draw_seed(p: float, like: Tensor | None = None) -> Tensor | None:
-    """A seed for the kernel that `like` gets, or one on the host. None without dropout.
+def draw_seed(p: float, like: Tensor) -> Tensor | None:
+    """A seed for the kernel that `like` gets. None without dropout.
 
     `manual_seed`, activation checkpointing and graph replay all govern it.
     """
     if not p:
         return None
-    return torch.randint(1 << 62, (), device="cpu" if like is None else _seed_device(like.device, like.dtype))
+    return torch.randint(1 << 62, (), device=_seed_device(like.device, like.dtype))
 
 
 def dropout(x: Tensor, p: float) -> Tensor:
-    """`F.dropout` in training mode, keeping no mask, and many times faster on the CPU."""
+    """`F.dropout` of [rows, width] in training mode, keeping no mask, and many times faster on the CPU."""
     seed = draw_seed(p, x)
     return x if seed is None else _dropout(x, p, seed)
 
 
 @torch.library.custom_op("cfe::dropout", mutates_args=())
 def _dropout(x: Tensor, p: float, seed: Tensor) -> Tensor:
-    return backend(x).dropout(x.contiguous(), p, seed)
+    return backend(x).activate(x.contiguous(), "identity", p, seed)
 
 
 @_dropout.register_fake

@@ -45,17 +45,36 @@ def residual_layer_norm(
     if x.dtype == torch.float64:
         residual = residual.double()  # the residual's type chooses the back end
 
-    out, total, *_ = _norm(
-        x.reshape(-1, width),
-        residual.reshape(-1, width),
-        constant,
+    out, _, total, *_ = _norm(
+        *(x.reshape(-1, width), residual.reshape(-1, width), None, constant),
         residual.new_ones(width) if weight is None else weight,
         residual.new_zeros(width) if bias is None else bias,
-        dropout_p,
-        draw_seed(dropout_p, residual),
-        eps,
+        *(dropout_p, draw_seed(dropout_p, residual), eps, True, 0),
     )
     return (out.view(residual.shape), total.view(residual.shape)) if return_sum else out.view(residual.shape)
+
+
+def close_sublayer(
+    x: Tensor,
+    residual: Tensor,
+    x_bias: Tensor | None,
+    constant: Tensor | None,
+    norm: torch.nn.LayerNorm,
+    p: float,
+    pre_norm: bool,
+    operand_rows: int,
+) -> tuple[Tensor, Tensor]:
+    """`residual_layer_norm` of x + x_bias, on arguments that are known to fit, as the next sublayer needs it.
+
+    Returns its residual, which in a pre-norm model is the sum, and its product's operand: the first
+    `operand_rows` of the norm, in x's type. That saves a cast each way, and the adding of two gradients.
+    """
+    shared = not pre_norm and x.dtype == residual.dtype and operand_rows == residual.shape[0]
+    out, operand, total, *_ = _norm(
+        *(x, residual, x_bias, constant, norm.weight, norm.bias, p, draw_seed(p, residual), norm.eps),
+        *(not pre_norm, 0 if shared else operand_rows),
+    )
+    return total if pre_norm else out, out if shared else operand
 
 
 def _contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
@@ -66,22 +85,28 @@ def _contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
 def _norm(
     x: Tensor,
     residual: Tensor,
+    x_bias: Tensor | None,
     constant: Tensor | None,
     weight: Tensor,
     bias: Tensor,
     p: float,
     seed: Tensor | None,
     eps: float,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    return backend(residual).norm_forward(*_contiguous(x, residual, constant, weight, bias), p, seed, eps)
+    want_out: bool,
+    operand_rows: int,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    tensors = _contiguous(x, residual, x_bias, constant, weight, bias)
+    return backend(residual).norm_forward(*tensors, p, seed, eps, want_out, operand_rows)
 
 
 @_norm.register_fake
 def _(x: Tensor, residual: Tensor, *others: Any) -> tuple[Tensor, ...]:
-    (rows, width), seed = residual.shape, others[-2]
+    (rows, width), (seed, _, want_out, operand_rows) = residual.shape, others[-4:]
     dtype = torch.promote_types(x.dtype, residual.dtype)
     return (
-        *(x.new_empty(rows, width, dtype=dtype) for _ in range(2)),
+        x.new_empty(rows if want_out else 0, width, dtype=dtype),
+        x.new_empty(operand_rows, width),
+        x.new_empty(rows, width, dtype=dtype),
         *(x.new_empty(rows, dtype=wide(dtype)) for _ in range(2)),
         x.new_empty(0 if seed is None else rows, width, dtype=torch.uint8),
     )
@@ -89,7 +114,8 @@ def _(x: Tensor, residual: Tensor, *others: Any) -> tuple[Tensor, ...]:
 
 @torch.library.custom_op("cfe::residual_layer_norm_backward", mutates_args=())
 def _norm_backward(
-    d_out: Tensor,
+    d_out: Tensor | None,
+    d_operand: Tensor | None,
     d_total: Tensor | None,
     total: Tensor,
     mean: Tensor,
@@ -101,31 +127,33 @@ def _norm_backward(
     x_dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor, Tensor]:
     d_x = total.new_empty(x_rows, total.shape[1], dtype=x_dtype)
-    tensors = _contiguous(d_out, d_total, total, mean, rstd, keep, weight)
+    tensors = _contiguous(d_out, d_operand, d_total, total, mean, rstd, keep, weight)
     d_residual, d_vectors = backend(total).norm_backward(*tensors, p, d_x)
     return d_x, d_residual, d_vectors
 
 
 @_norm_backward.register_fake
-def _(d_out: Tensor, d_total: Tensor | None, total: Tensor, mean: Tensor, *others: Any) -> tuple[Tensor, ...]:
-    width, (x_rows, x_dtype) = total.shape[1], others[-2:]
-    return total.new_empty(x_rows, width, dtype=x_dtype), torch.empty_like(total), mean.new_empty(3, width)
+def _(*arguments: Any) -> tuple[Tensor, ...]:
+    (total, mean), (x_rows, x_dtype) = arguments[3:5], arguments[-2:]
+    width = total.shape[1]
+    return total.new_empty(x_rows, width, dtype=x_dtype), torch.empty_like(total), mean.new_empty(4, width)
 
 
 def _keep_results(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, _, constant, weight, _, p, *_ = inputs
-    ctx.save_for_backward(*output[1:], weight)
-    ctx.settings, ctx.has_constant = (p, x.shape[0], x.dtype), constant is not None
-    ctx.mark_non_differentiable(*output[2:])
+    x, _, _, _, weight, _, p, _, _, ctx.want_out, _ = inputs
+    ctx.save_for_backward(*output[2:], weight)
+    ctx.settings, ctx.given = (p, x.shape[0], x.dtype), [vector is not None for vector in inputs[2:6]]
+    ctx.mark_non_differentiable(*output[3:])
     ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, d_out: Tensor | None, d_total: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, d_out: Tensor | None, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
     refuse_double_backward()
-    saved = ctx.saved_tensors
-    d_out = torch.zeros_like(saved[0]) if d_out is None else d_out
-    d_x, d_residual, (d_weight, d_bias, d_constant) = _norm_backward(d_out, d_total, *saved, *ctx.settings)
-    return d_x, d_residual, d_constant if ctx.has_constant else None, d_weight, d_bias, None, None, None
+    d_x, d_residual, d_vectors = _norm_backward(
+        d_out if ctx.want_out else None, *upstream[:2], *ctx.saved_tensors, *ctx.settings
+    )
+    vectors = (x if given else None for x, given in zip(d_vectors, ctx.given, strict=True))
+    return d_x, d_residual, *vectors, *[None] * 5
 
 
 _norm.register_autograd(_backward, setup_context=_keep_results)

@@ -13,7 +13,7 @@ SHIPPED = Path(__file__).with_name("recipes")
 # A run may be resumed with other values of these.
 ADJUSTABLE = (
     *("max_steps", "max_epochs", "min_epochs", "patience"),
-    *("log_every", "save_every", "beam", "length_penalty"),
+    *("log_every", "save_every", "beam", "length_penalty", "cuda_graph"),
 )
 
 _POSITIVE = (
@@ -56,6 +56,7 @@ class Recipe:
     batch_tokens: int = 3584
     accumulate: int = 1  # batches in a step
     precision: Literal["auto", "bfloat16", "float32"] = "auto"
+    cuda_graph: bool = True
     seed: int = 1
 
     max_steps: int = 0
@@ -105,6 +106,8 @@ def _unmet(name: str, kind: Any, value: Any) -> str | None:
     """What a value should have been, if it is not."""
     if choices := get_args(kind):
         return None if value in choices else f"one of {', '.join(choices)}"
+    if kind is bool:
+        return None if type(value) is bool else "true or false"
     if type(value) not in (int, kind) or not math.isfinite(value):
         return "a whole number" if kind is int else "a number"
     if name in _POSITIVE:

@@ -93,7 +93,7 @@ class Run:
             "version": VERSION,
             "identity": self._identity,
             "position": dataclasses.asdict(position),
-            "optimizer": step.moments(),
+            "optimizer": step.moments,
             "generators": generators,
             "log_bytes": self._log_bytes(),
         }

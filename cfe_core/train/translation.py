@@ -46,20 +46,14 @@ def train(
     start_id = model.generation_config.decoder_start_token_id
 
     def batches(pairs: Store) -> Batches:
-        longest = int(max(pairs.source.lengths.max(), pairs.target.lengths.max()))
-        if longest > (limit := longest_sentence(model)):
+        by_sentence = recipe.hinge == "sentence"
+        result = Batches(pairs.source, pairs.target, recipe.batch_tokens, start_id, pairs.scores, by_sentence)
+        if result.longest > (limit := longest_sentence(model)):
             raise ValueError(
-                f"{pairs.path} has a sentence of {longest:,} tokens, and the model {limit:,} positions: "
+                f"{pairs.path} has a sentence of {result.longest:,} tokens, and the model {limit:,} positions: "
                 f"prepare it with --max-length {limit}"
             )
-        return Batches(
-            pairs.source,
-            pairs.target,
-            recipe.batch_tokens,
-            start_id,
-            pairs.scores,
-            recipe.hinge == "sentence",
-        )
+        return result
 
     def export(folder: Path) -> None:
         model.save_pretrained(folder)

@@ -14,12 +14,24 @@ def sentences(lengths, first=0):
 
 @given(st.lists(st.tuples(st.integers(1, 30), st.integers(1, 30)), min_size=1), st.integers(1, 80))
 def test_an_epoch_holds_every_pair_once_in_batches_that_are_full(lengths, budget):
-    epoch = Batches(*map(sentences, zip(*lengths, strict=True)), budget, 0).epoch((1, 0))
+    data = Batches(*map(sentences, zip(*lengths, strict=True)), budget, 0)
+    epoch, sizes = data.epoch((1, 0)), np.array([(*pair, 1) for pair in lengths])
     assert sorted(np.concatenate(epoch)) == list(range(len(lengths)))
-    sizes = np.array(lengths)
+    assert max(data.room[:2]) <= budget
     for batch, following in zip(epoch, [*epoch[1:], None], strict=True):
-        assert len(batch) == 1 or sizes[batch].sum(0).max() <= budget
-        assert following is None or sizes[[*batch, following[0]]].sum(0).max() > budget
+        assert len(batch) == 1 or (sizes[batch].sum(0) <= data.room).all()
+        assert following is None or (sizes[[*batch, following[0]]].sum(0) > data.room).any()
+        assert (data.load(batch, torch.device("cpu")).labels >= 0).sum() == sizes[batch, 1].sum()
+
+
+@pytest.mark.parametrize("ratio", [0.5, 1.0, 1.15])
+def test_padding_is_a_few_percent_whatever_the_ratio_of_the_languages(ratio):
+    generator = np.random.default_rng(0)
+    lengths = generator.lognormal(3.2, 0.5, 20_000) * generator.lognormal(0, 0.1, (2, 20_000)) * [[ratio], [1]]
+    data = Batches(*(sentences(np.ceil(x).astype(int)) for x in lengths), 3584, 0)
+    batches = len(data.epoch((1, 0)))
+    assert max(data.room[:2]) == 3584
+    assert len(data.source.tokens) + len(data.target.tokens) > 0.97 * batches * sum(data.room[:2])
 
 
 def test_the_order_follows_the_seed_and_not_the_lengths():
@@ -37,9 +49,9 @@ def test_a_batch_shifts_each_target_on_its_own(starts, by_sentence, groups):
     scores = Scores("teacher", np.arange(6, dtype=np.float32), starts and np.array(starts, bool))
     data = Batches(sentences([1, 4, 2]), sentences([2, 1, 3], first=10), 99, 7, scores, by_sentence)
     batch = data.load(np.array([2, 0]), torch.device("cpu"))
-    assert (batch.source.ids.tolist(), batch.source.positions.tolist()) == ([5, 6, 0], [0, 1, 0])
-    assert batch.labels.tolist() == [13, 14, 15, 10, 11]
-    assert batch.decoder.ids.tolist() == [7, 13, 14, 7, 10]
-    assert batch.decoder.positions.tolist() == [0, 1, 2, 0, 1]
-    assert batch.teacher_nll.tolist() == [3, 4, 5, 0, 1]
-    assert (batch.groups if groups is None else batch.groups.tolist()) == groups
+    assert (batch.source.ids[:3].tolist(), batch.source.positions[:3].tolist()) == ([5, 6, 0], [0, 1, 0])
+    assert batch.labels.tolist() == [13, 14, 15, 10, 11] + [-100] * 59
+    assert batch.decoder.ids[:5].tolist() == [7, 13, 14, 7, 10]
+    assert batch.decoder.positions[:5].tolist() == [0, 1, 2, 0, 1]
+    assert batch.teacher_nll[:5].tolist() == [3, 4, 5, 0, 1]
+    assert (batch.groups if groups is None else batch.groups[:5].tolist()) == groups

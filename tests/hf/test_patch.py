@@ -204,6 +204,21 @@ def test_marian_with_two_vocabularies():
     assert_patch_changes_nothing(model, make_batch())
 
 
+@pytest.mark.parametrize("activation", ["relu", "gelu", "swish", "silu", "gelu_new"])
+def test_every_activation(activation):
+    assert_patch_changes_nothing(build("marian", activation_function=activation), make_batch())
+
+
+@each_family
+@pytest.mark.parametrize("name", ["", "activation_fn", "fc2", "self_attn_layer_norm"])
+def test_a_hook_that_changes_a_layer_or_its_part_is_obeyed(family, name):
+    model = build(family)
+    for stack in (model.model.encoder, model.model.decoder):
+        for layer in stack.layers:
+            layer.get_submodule(name).register_forward_hook(lambda module, args, output: output * 1.5)
+    assert_patch_changes_nothing(model, make_batch())
+
+
 def test_a_hook_on_the_head_is_not_gone_around():
     model = build("marian")
     model.lm_head.register_forward_hook(lambda module, args, logits: logits / 2)

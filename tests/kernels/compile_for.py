@@ -1,4 +1,4 @@
-"""Compiles the launches that the ops really make, for a card that is not here: `python -m ... 80`.
+"""Compiles the launches that the ops really make, for a card that is not here: `python -m ... 80 [CASE]...`.
 
 Prints a JSON line for each kernel. A stub driver names the target, and meta tensors stand in for data.
 """
@@ -17,7 +17,8 @@ from triton.runtime.jit import JITFunction
 
 import cfe_kernels.triton as kernels
 from cfe_core.ops.head import Head
-from cfe_kernels.triton import tiles
+from cfe_kernels.attention_call import AttentionCall
+from cfe_kernels.triton import flash, tiles
 
 
 class Driver:
@@ -60,12 +61,30 @@ def logits(dtype, rows=3584):
 def norm(dtype, residual_dtype, width, p=0.1, rows=3584):
     x, residual = empty(rows, width, dtype=dtype), empty(2 * rows, width, dtype=residual_dtype)
     vector, seed = empty(width, dtype=residual_dtype), empty(dtype=torch.int64) if p else None
-    out, *saved = kernels.norm_forward(x, residual, vector if p else None, vector, vector, p, seed, 1e-5)
-    kernels.norm_backward(out, out if p else None, *saved, vector, p, x)
+    extra = vector if p else None
+    out, operand, *saved = kernels.norm_forward(
+        x, residual, extra, extra, vector, vector, p, seed, 1e-5, True, rows if p else 0
+    )
+    kernels.norm_backward(out, operand if p else None, out if p else None, *saved, vector, p, x)
 
 
-def dropout(rows=3584):
-    kernels.dropout(empty(rows, 512, dtype=torch.float32), 0.1, empty(dtype=torch.int64))
+def activation(kind, dtype, width, p, rows=3584):
+    x, seed = empty(rows, width, dtype=dtype), empty(dtype=torch.int64) if p else None
+    kernels.activate_backward(kernels.activate(x, kind, p, seed), x, kind, p, seed)
+
+
+def attention(dtype, head_dim, causal, heads=8, key_heads=8, p=0.0, rows=3584):
+    """On views into one product. Other row counts bring other offsets and other longest segments."""
+    offsets, longest = empty(rows // 30 + 2, dtype=torch.int32), min(rows, 999)
+    layout = kernels.attention_layout((offsets,) * 2, (rows,) * 2, (longest,) * 2, causal, offsets.device)
+    qkv, seed = empty(rows, heads + 2 * key_heads, head_dim, dtype=dtype), empty(dtype=torch.int64)
+    call = AttentionCall([qkv], layout, seed if p else None, heads, longest, longest, causal, 0.125, p)
+    out, *kept = kernels.attention_forward(call)
+    kernels.attention_backward(call, out, out, *kept)
+
+
+def flash_tail(rows=3584):
+    flash._with_tail(empty(rows, 8, 64, dtype=BF16), empty(rows, dtype=torch.int32), empty(1, dtype=FP32))
 
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -82,7 +101,21 @@ CASES = {
     "tiny norm": lambda **size: norm(FP32, FP32, 128, **size),
     "odd norm": lambda **size: norm(FP16, FP16, 768, p=0.0, **size),
     "wide norm": lambda **size: norm(BF16, BF16, 4096, **size),
-    "dropout": dropout,
+    "dropout": lambda **size: activation("identity", FP32, 512, 0.1, **size),
+    "relu": lambda **size: activation("relu", BF16, 2048, 0.0, **size),
+    "gelu": lambda **size: activation("gelu", FP16, 3072, 0.1, **size),
+    "silu": lambda **size: activation("silu", BF16, 1040, 0.0, **size),
+    "base attention": lambda **size: attention(BF16, 64, False, **size),
+    "causal attention with dropout": lambda **size: attention(BF16, 64, True, p=0.1, **size),
+    "narrow attention": lambda **size: attention(FP16, 16, True, **size),
+    "tiny attention": lambda **size: attention(BF16, 32, False, 4, 4, **size),
+    "odd attention": lambda **size: attention(FP16, 80, False, **size),
+    "grouped attention": lambda **size: attention(BF16, 128, True, 32, 8, p=0.1, **size),
+    "wide attention": lambda **size: attention(BF16, 256, True, 8, 1, p=0.1, **size),
+    "float32 attention": lambda **size: attention(FP32, 64, True, p=0.1, **size),
+    "float32 grouped attention": lambda **size: attention(FP32, 128, False, 8, 2, **size),
+    "float32 wide attention": lambda **size: attention(FP32, 256, True, p=0.1, **size),
+    "flash tail": flash_tail,
 }
 
 
@@ -104,7 +137,7 @@ def describe(kernel):
     }
 
 
-def main(architecture):
+def main(architecture, chosen):
     triton.runtime.driver.set_active(Driver(architecture))
     tiles.card = lambda device: tiles.Card(tiles.TILES[architecture], 108)
     compiled, run, guards, unguarded = {}, JITFunction.run, [], set()
@@ -122,7 +155,8 @@ def main(architecture):
             unguarded.add(kernel.hash)
 
     JITFunction.run, torch.cuda.device_of = compile_only, device_of
-    for name, case in CASES.items():
+    for name in filter(re.compile(chosen).search, CASES):
+        case = CASES[name]
         compiled.clear()
         case()
         first = list(compiled.values())
@@ -134,4 +168,4 @@ def main(architecture):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), "|".join(sys.argv[2:]))

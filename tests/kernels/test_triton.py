@@ -42,12 +42,17 @@ def test_the_mended_bfloat16_rounds_as_torch_does():
 
 
 def test_the_op_tests_pass_in_the_interpreter():
-    python("-m", "pytest", "-q", "tests/ops", TRITON_INTERPRET="1")
+    python("-m", "pytest", "-q", "tests/ops", "tests/kernels/test_flash.py", TRITON_INTERPRET="1")
 
 
 def test_patched_models_equal_stock_in_the_interpreter():
     chosen = "(equal_stock and groups) or same_dropout or fused_kernels or (autocast and marian)"
     python("-m", "pytest", "-q", "tests/hf", "-k", chosen, TRITON_INTERPRET="1")
+
+
+def test_the_trainers_step_is_right_in_the_interpreter():
+    chosen = "(replayed_steps or merged_batch) and marian"
+    python("-m", "pytest", "-q", "tests/train", "-k", chosen, TRITON_INTERPRET="1")
 
 
 @functools.cache
@@ -63,7 +68,8 @@ def uses(kernel, start):
 @each_card
 def test_every_kernel_fits_and_none_spills(architecture):
     kernels = compiled(architecture)
-    names = {"_target_logits", "_product", "_finish", "_softmax_rows", "_forward", "_backward", "_dropout"}
+    names = {"_target_logits", "_product", "_finish", "_softmax_rows", "_forward", "_backward", "_activate"}
+    names |= {"_layout", "_attend", "_attend_backward", "_fill"}
     assert {kernel["kernel"] for kernel in kernels} == names
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_MEMORY[architecture], kernel
@@ -80,12 +86,22 @@ def test_products_are_pipelined_on_tensor_cores_two_tiles_to_a_multiprocessor(ar
 
 
 @each_card
+def test_attention_multiplies_16_bit_types_on_tensor_cores_and_float32_exactly(architecture):
+    for kernel in filter(lambda kernel: kernel["kernel"].startswith("_attend"), compiled(architecture)):
+        assert uses(kernel, ("mma.sync", "wgmma.mma_async")) != ("float32" in kernel["case"]), kernel
+        if kernel["case"] == "base attention":
+            assert 3 * kernel["threads"] * kernel["registers"] <= 65_536, kernel
+
+
+@each_card
 def test_rows_move_16_bytes_at_a_time_whatever_the_vocabulary_and_without_atomics(architecture):
     for kernel in compiled(architecture):
+        assert not uses(kernel, ("atom.", "red.")), kernel
+        if kernel["kernel"] in ("_layout", "_fill"):
+            continue  # they move next to nothing
         assert uses(kernel, "ld.global.v4") or uses(kernel, "cp.async.cg"), kernel
         only_reads = kernel["kernel"] == "_target_logits" or kernel["case"] == "logits"
         assert only_reads or uses(kernel, "st.global.v4"), kernel
-        assert not uses(kernel, ("atom.", "red.")), kernel
 
 
 @each_card

@@ -7,8 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cfe_core as cfe
+from cfe_core.ops.attention import Segments
 from tests import oracle
-from tests.oracle import DEVICE, assert_accurate, each_dtype, randn
+from tests.launches import Launches
+from tests.oracle import DEVICE, INTERPRETED, ON_HOST, assert_accurate, each_dtype, randn
 
 
 def problem(lengths, dtype=torch.float32, heads=4, kv_heads=2, head_dim=16, spare=3):
@@ -28,32 +30,40 @@ def problem(lengths, dtype=torch.float32, heads=4, kv_heads=2, head_dim=16, spar
 @each_dtype
 @pytest.mark.parametrize("causal", [False, True])
 def test_attention_equals_a_loop_over_the_segments(dtype, causal):
-    lengths = [
-        (5, 5),
-        (1, 1),
-        (0, 4),
-        (3, 0),
-        (17, 9),
-        (9, 33),
-        (0, 0),
-        (12, 14),
-        (300, 290),
-        (2, 400),
-        (200, 3),
-    ]
-    ours, plain, inputs = problem(lengths, dtype)
+    sentences = [(5, 5), (1, 1), (0, 4), (3, 0), (17, 9), (9, 33), (0, 0), (64, 64), (70, 65)]
+    ours, plain, inputs = problem([*sentences, (2, 200), (200, 3), (130, 130)], dtype, heads=2, kv_heads=1)
     assert_accurate(lambda *x: ours(*x, causal=causal), lambda *x: plain(*x, causal=causal), inputs)
 
 
+@each_dtype
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.skipif(INTERPRETED, reason="too slow, and on a GPU mostly FlashAttention's")
+def test_long_segments_among_short_ones(dtype, causal):
+    ours, plain, inputs = problem([(7, 7), (1300, 1300), (0, 5), (300, 200), (4, 0), (150, 400), (9, 9)], dtype)
+    assert_accurate(lambda *x: ours(*x, causal=causal), lambda *x: plain(*x, causal=causal), inputs)
+
+
+@each_dtype
+@pytest.mark.parametrize("head_dim", [16, 40, 64, 96, 128, 256])
+def test_every_head_size(dtype, head_dim):
+    ours, plain, inputs = problem([(20, 20), (18, 37)], dtype, 2, 2, head_dim)
+    assert_accurate(lambda *x: ours(*x, causal=True), lambda *x: plain(*x, causal=True), inputs)
+
+
+def test_scores_far_apart_neither_overflow_nor_vanish():
+    ours, plain, (q, k, v) = problem([(20, 70), (5, 5)])
+    assert_accurate(ours, plain, [30 * q, k + 3, v])
+
+
 def test_many_queries_for_few_keys_are_summed_in_float32():
-    ours, plain, inputs = problem([(16384, 32)], torch.bfloat16, heads=1, kv_heads=1)
+    ours, plain, inputs = problem([(4096 if INTERPRETED else 16384, 32)], torch.bfloat16, heads=1, kv_heads=1)
     assert_accurate(ours, plain, inputs, torch.ones(()).expand(inputs[0].shape))
 
 
 @given(
     st.lists(st.tuples(st.integers(0, 40), st.integers(0, 40)), min_size=1, max_size=8),
-    st.sampled_from([(1, 1), (3, 1), (4, 4), (6, 2)]),
-    st.integers(1, 40),
+    st.sampled_from([(1, 1), (3, 1), (2, 2), (4, 2)]),
+    st.integers(1, 40) if DEVICE.type == "cpu" else st.just(24),  # each size is another compilation
     st.booleans(),
     st.integers(0, 2),
 )
@@ -69,49 +79,143 @@ def test_any_segments(lengths, heads, head_dim, causal, spare):
     )
 
 
-def test_a_segment_of_nan_and_the_spare_rows_change_no_other_bit():
-    ours, _, inputs = problem([(4, 4), (6, 6), (9, 9)])
-    clean = oracle.differentiate(ours, inputs)
-    for x in inputs:
-        x[4:10] = x[19:] = math.nan
-    for before, after in zip(clean, oracle.differentiate(ours, inputs), strict=True):
-        assert torch.equal(before[:4], after[:4])
-        assert torch.equal(before[10:], after[10:])
-        assert not after[19:].any()
+@given(
+    st.lists(st.tuples(st.integers(0, 35), st.integers(0, 35)), min_size=2, max_size=4),
+    st.integers(0, 3),
+    st.sampled_from([math.nan, math.inf, 1.0]),
+    st.sampled_from([0.0, 0.3]),
+)
+def test_changing_one_segment_and_the_spare_rows_changes_no_other_bit(lengths, changed, value, p):
+    ours, _, inputs = problem(lengths, heads=2)
+    upstream = torch.randn_like(inputs[0])
+    owners = [torch.tensor([*side, 3]) for side in zip(*lengths, strict=True)]
+    queries, keys = (torch.arange(len(x)).repeat_interleave(x) for x in owners)
+    others = [(x != changed % len(lengths)) & (x < len(lengths)) for x in (queries, queries, keys, keys)]
+
+    def run():
+        torch.manual_seed(1)
+        return oracle.differentiate(lambda *x: ours(*x, dropout_p=p, causal=True), inputs, upstream)
+
+    clean = run()
+    for x, kept in zip((upstream, *inputs), others, strict=True):
+        x[~kept] = value
+    for before, after, kept in zip(clean, run(), others, strict=True):
+        assert torch.equal(before[kept], after[kept])
+        assert not after[-3:].any()
 
 
-def test_dropout_drops_probabilities_and_the_same_ones_in_backward():
-    ours, plain, (q, k, _) = problem([(150, 16), (16, 16)], heads=2, spare=0)
-    v = torch.eye(16, device=DEVICE).repeat(2, 1)[:, None].expand(-1, 2, -1)  # the output is the weights
+@pytest.mark.parametrize("joined", [[4, 2, 2], [4, 4], [8]], ids=["apart", "kv", "qkv"])
+def test_projections_may_come_joined_and_are_read_in_place(joined):
+    _, plain, _ = problem([(20, 20), (7, 7)])
+    offsets = torch.tensor([0, 20, 27])
+    qkv = randn(30, 8, 16)
+    segments = Segments.of((offsets, offsets), (30, 30), (20, 20), False, qkv)
+    assert_accurate(
+        lambda x: segments.attend(x.split(joined, 1), 4, 0.0, 0.25), lambda x: plain(*x.split([4, 2, 2], 1)), [qkv]
+    )
+    with Launches() as launches:
+        segments.attend(qkv.split(joined, 1), 4, 0.0, 0.25)
+    assert "clone" not in launches.counts
+
+
+@pytest.mark.parametrize("order", [(1, 0, 2), (2, 1, 0), (0, 2, 1)], ids=str)
+def test_any_strides(order):
+    ours, plain, inputs = problem([(20, 20), (7, 9)] + [(130, 130)] * (not INTERPRETED), heads=2)
+    assert_accurate(ours, plain, [x.permute(order).contiguous().permute(order) for x in inputs])
+
+
+@pytest.mark.skipif(INTERPRETED, reason="too slow; tests/kernels checks the grid")
+def test_more_segments_than_most_axes_of_a_grid_hold():
+    ours, _, (q, k, v) = problem([(1, 2)] * 70_000, heads=2, spare=0)
+    pairs = (x.view(-1, 2, 2, 16).transpose(1, 2) for x in (k.contiguous(), v.contiguous()))
+    expected = torch.nn.functional.scaled_dot_product_attention(q[:, :, None], *pairs)[:, :, 0]
+    torch.testing.assert_close(ours(q, k, v), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_rows_past_two_billion_elements():
+    ours, _, inputs = problem([(1, 1)] * 2 + [(260, 0), (9, 9)], torch.bfloat16, 1, 1, spare=0)
+    spread = torch.empty(len(inputs[0]) << 23, dtype=torch.bfloat16, device=DEVICE)  # hardly touched
+    q = spread.as_strided(inputs[0].shape, (1 << 23, 16, 1)).copy_(inputs[0])
+    torch.testing.assert_close(ours(q, *inputs[1:]), ours(*inputs), rtol=0, atol=0)
+
+
+@pytest.mark.skipif(INTERPRETED, reason="too slow")
+@pytest.mark.parametrize("p", [0.0, 0.1])
+def test_memory_is_linear_in_the_length(p):
+    ours, _, inputs = problem([(4000, 4000), (5, 5)], heads=1, kv_heads=1)
+    with Launches() as launches:
+        oracle.differentiate(lambda *x: ours(*x, dropout_p=p, causal=True), inputs)
+    assert launches.largest <= 4000 * 128
+
+
+def test_dropout_drops_probabilities_independently_and_the_same_ones_in_backward():
+    ours, plain, (q, k, _) = problem([(140, 16), (30, 80)], heads=2, kv_heads=1, head_dim=96, spare=0)
+    v = torch.eye(96, device=DEVICE)[:, None]  # the output is the weights
 
     def dropped(*qkv):
         torch.manual_seed(3)
         return ours(*qkv, dropout_p=0.25)
 
-    noise = (dropped(q, k, v) != 0) / 0.75
-    assert noise.mean().item() == pytest.approx(1, abs=0.04)
+    kept = dropped(q, k, v) != 0
     torch.testing.assert_close(
-        oracle.differentiate(lambda q, k: dropped(q, k, v), [q, k]),
-        oracle.differentiate(lambda q, k: plain(q, k, v) * noise, [q, k]),
+        oracle.differentiate(dropped, [q, k, v]),
+        oracle.differentiate(lambda q, k, w: (plain(q, k, v) * kept / 0.75) @ w[:, 0], [q, k, v]),
     )
-    out, d_v = oracle.differentiate(lambda v: dropped(q, k, v), [v], torch.ones(()).expand(q.shape))
-    torch.testing.assert_close(d_v[16:, :, 0].T, out[150:].sum(0))
+    draws = kept[140:, :, 16:].float()
+    assert draws.mean().item() == pytest.approx(0.75, abs=0.028)  # 4.5 standard deviations, as below
+    for shift, axis in ((1, 0), (16, 0), (1, 1), (1, 2), (8, 2), (16, 2)):
+        assert (draws * draws.roll(shift, axis)).mean().item() == pytest.approx(0.75**2, abs=0.046)
+    assert not torch.equal(kept, ours(q, k, v, dropout_p=0.25) != 0)
+
+
+def arguments(**change):
+    good = {name: randn(6, 2, 8) for name in "qkv"} | {"max_seqlen_q": 6, "max_seqlen_k": 6}
+    good |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), torch.tensor([0, 3, 6]))
+    return {name: x.to(DEVICE) if torch.is_tensor(x) else x for name, x in (good | change).items()}
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"cu_seqlens_q": torch.tensor([0, 5, 3])}, "cu_seqlens_q must not decrease"),
+        ({"cu_seqlens_k": torch.tensor([0, -(2**30), 6]), "max_seqlen_k": 2**31}, "must not decrease"),
+        ({"cu_seqlens_q": torch.tensor([0, 2**32 + 3, 6])}, "cu_seqlens_q must not decrease"),
+        ({"cu_seqlens_q": torch.tensor([1, 3, 6])}, "cu_seqlens_q must run from 0"),
         ({"cu_seqlens_k": torch.tensor([0, 3, 7])}, "cu_seqlens_k must run from 0 to at most 6"),
+        ({"cu_seqlens_k": torch.tensor([0, 3, 2**30]), "max_seqlen_k": 2**30}, "to at most 6"),
+        ({"max_seqlen_q": 2}, "max_seqlen_q is 2, but cu_seqlens_q has a segment of 3"),
+        ({"max_seqlen_k": 0}, "max_seqlen_k is 0, but cu_seqlens_k has a segment of 3"),
+    ],
+)
+def test_bad_offsets_raise_or_make_every_result_nan(change, message):
+    given = arguments(**change)
+    inputs = [given.pop(name) for name in "qkv"]
+    if ON_HOST or not oracle.KERNELS.has_static_layout():
+        with pytest.raises(ValueError, match=message):
+            cfe.varlen_attention(*inputs, **given)
+    else:
+        results = oracle.differentiate(lambda *x: cfe.varlen_attention(*x, **given), inputs)
+        assert all(x.isnan().all() for x in results)
+
+
+def test_offsets_of_any_integer_type_and_bounds_that_are_loose_or_tensors():
+    given = arguments()
+    offsets = torch.tensor([0, 9, 3, 9, 6], dtype=torch.uint8, device=DEVICE)[::2]
+    other = {"cu_seqlens_q": offsets, "max_seqlen_q": 10**6, "max_seqlen_k": torch.tensor(3)}
+    assert torch.equal(cfe.varlen_attention(**given), cfe.varlen_attention(**given | other))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
         ({"cu_seqlens_k": torch.tensor([0, 6])}, r"cu_seqlens_k must have shape \[3\]"),
-        ({"max_seqlen_k": 2}, "max_seqlen_k is 2, but cu_seqlens_k has a segment of 3"),
         ({"q": torch.zeros(6, 3, 8)}, "heads must be a multiple"),
         ({"q": torch.zeros(1, 6, 2, 8)}, r"must be \[tokens, heads, head_dim\]"),
+        ({"max_seqlen_q": -1}, "max_seqlen_q must not be negative"),
+        ({"max_seqlen_k": None}, "max_seqlen_k must be an integer"),
+        ({"softmax_scale": math.nan}, "softmax_scale must be finite"),
     ],
 )
 def test_a_bad_argument_is_named(change, message):
-    good = dict.fromkeys("qkv", torch.zeros(6, 2, 8)) | {"max_seqlen_q": 6, "max_seqlen_k": 6}
-    good |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), torch.tensor([0, 3, 6]))
-    arguments = {name: x.to(DEVICE) if torch.is_tensor(x) else x for name, x in (good | change).items()}
-    with pytest.raises(ValueError, match=message):
-        cfe.varlen_attention(**arguments)
+    with pytest.raises((ValueError, TypeError), match=message):
+        cfe.varlen_attention(**arguments(**change))

@@ -1,9 +1,12 @@
+import types
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import cfe_core as cfe
 from cfe_core.ops.dropout import dropout
+from cfe_core.ops.norm import close_sublayer
 from tests import oracle
 from tests.oracle import DEVICE, assert_accurate, each_dtype, randn
 
@@ -79,6 +82,27 @@ def test_dropout_is_the_same_forward_and_backward(dtype):
         != 0
     )
     assert_accurate(dropped, lambda *inputs: plain(*inputs, noise=kept.double() / 0.75), inputs)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("pre_norm", "operand_rows"), [(False, 45), (False, 21), (True, 21), (True, 0)])
+def test_closing_a_sublayer_gives_the_next_residual_and_operand(dtype, pre_norm, operand_rows):
+    x, *others = problem(torch.float32, 21, 45, 72)
+    ones = [torch.ones_like(x), torch.zeros_like(others[0]), *others[1:3], torch.ones(72, device=DEVICE)]
+    noise = seeded(lambda: ours(*ones, dropout_p=0.25))()[1].ne(0).double() / 0.75
+
+    @seeded
+    def fused(x, residual, weight, bias, constant, x_bias):
+        norm = types.SimpleNamespace(weight=weight, bias=bias, eps=1e-3)
+        hidden, operand = close_sublayer(x, residual, x_bias, constant, norm, 0.25, pre_norm, operand_rows)
+        assert (hidden.dtype, operand.dtype) == (residual.dtype, x.dtype)
+        return torch.cat([hidden, operand])
+
+    def formula(x, residual, weight, bias, constant, x_bias):
+        out, total = plain(x + x_bias, residual, weight, bias, constant, noise)
+        return torch.cat([total if pre_norm else out, out[:operand_rows].to(x.dtype)])
+
+    assert_accurate(fused, formula, [x.to(dtype), *others, randn(72)])
 
 
 def through_the_norm(ones, p):

@@ -26,9 +26,10 @@ def arguments(name, dtype):
         "logit_losses": (leaf(6, 20), target, 0.1),
         "token_losses": (leaf(6, 16), *layer, dtype),
         "summed_losses": (leaf(6, 16), leaf(6, 16), *layer, None, *hinge, dtype, [True] * 4),
-        "residual_layer_norm": (leaf(4, 16), leaf(6, 16), leaf(16), leaf(16), leaf(16), 0.1, seed, 1e-5),
+        "residual_layer_norm": (leaf(4, 16), leaf(6, 16), *map(leaf, [16] * 4), 0.1, seed, 1e-5, True, 4),
+        "activated_linear": (leaf(6, 16), leaf(24, 16), leaf(24), "gelu", 0.1, seed),
         "dropout": (leaf(6, 16), 0.1, seed),
-        "attention": (*(leaf(6, 2, 16) for _ in "qkv"), seed, offsets, offsets, 4, 4, True, [], 0.25, 0.1),
+        "attention": ([leaf(6, 2, 16) for _ in "qkv"], [offsets] * 2, seed, 2, 4, 4, True, 0.25, 0.1, True),
     }[name]
 
 
@@ -41,6 +42,7 @@ def arguments(name, dtype):
         "token_losses",
         "summed_losses",
         "residual_layer_norm",
+        "activated_linear",
         "dropout",
         "attention",
     ],
@@ -66,6 +68,19 @@ def test_a_sublayer_with_dropout_compiles_whole():
         torch.manual_seed(1)
         results.append(oracle.differentiate(function, inputs))
     torch.testing.assert_close(*results)
+
+
+def test_attention_compiles_once_for_every_length():
+    graphs = []
+    compiled = torch.compile(
+        cfe.varlen_attention, fullgraph=True, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    for edges in ([0, 4, 9], [0, 11, 12, 20], [0, 3, 10, 17, 22]):
+        offsets, longest = torch.tensor(edges, device=DEVICE), edges[-1] - 2
+        qkv = [randn(edges[-1], 2, 16) for _ in "qkv"]
+        expected = oracle.attention(*qkv, edges, edges)
+        torch.testing.assert_close(compiled(*qkv, offsets, offsets, longest, longest), expected)
+    assert len(graphs) == 1
 
 
 def test_importing_the_package_loads_neither_transformers_nor_a_back_end():

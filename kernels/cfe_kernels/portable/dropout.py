@@ -35,8 +35,3 @@ class Masks:
         count = math.prod(shape)
         bits = self._bits.random_raw(-(-count // 4)).view(np.uint16)[:count]
         return torch.from_numpy((bits >= drop_threshold(self._p)).view(np.uint8)).view(*shape)
-
-
-def dropout(x: Tensor, p: float, seed: Tensor) -> Tensor:
-    """x with a share p of its elements zeroed and the rest scaled. A seed always drops the same ones."""
-    return (x * Masks(seed, p, x.device).draw(x.shape)).mul_(keep_scale(p))

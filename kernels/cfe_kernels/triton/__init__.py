@@ -1,32 +1,29 @@
 """The primitives as Triton kernels, for sm_80 and newer. `cfe_kernels.portable` documents each.
 
-Plain products go to cuBLAS and attention to PyTorch's batched products, both through the portable code.
+Plain products go to cuBLAS, through the portable code.
 """
 
 from torch import Tensor
 
-from cfe_kernels.portable import (
-    attention_backward,
-    attention_forward,
-    attention_layout,
-    column_means,
-    product,
-    scaled,
-)
-from cfe_kernels.triton.dropout import dropout
+from cfe_kernels.portable import column_means, product, scaled
+from cfe_kernels.triton.activation import activate, activate_backward
+from cfe_kernels.triton.attention import attention_backward, attention_forward
+from cfe_kernels.triton.attention_layout import attention_layout, has_static_layout
 from cfe_kernels.triton.exp_product import exp_product, has_exp_product
 from cfe_kernels.triton.loss import chunk_rows, logits_workspace, softmax_rows, target_logits
 from cfe_kernels.triton.norm import norm_backward, norm_forward
 
 __all__ = [
+    "activate",
+    "activate_backward",
     "attention_backward",
     "attention_forward",
     "attention_layout",
     "chunk_rows",
     "column_means",
-    "dropout",
     "exp_product",
     "has_exp_product",
+    "has_static_layout",
     "logits_workspace",
     "norm_backward",
     "norm_forward",

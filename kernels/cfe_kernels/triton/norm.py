@@ -1,11 +1,13 @@
-"""Residual, dropout and LayerNorm in one kernel, with a constant for the rows that x lacks.
+"""Bias, dropout, residual and LayerNorm in one kernel, with a constant for the rows that x lacks.
 
-    total = residual + dropout([x; constant, ...]),   x̂ = (total − mean)/σ,   out = x̂·weight + bias
+    total = residual + dropout([x + x_bias; constant, ...]),   x̂ = (total − mean)/σ,   out = x̂·weight + bias
 
-    g = d_out·weight,   d_residual = (g − mean(g) − x̂·mean(g·x̂))/σ + d_total
-    [d_x; rows that sum to d_constant] = dropout(d_residual),   d_weight = Σ d_out·x̂,   d_bias = Σ d_out
+    u = d_out + d_operand,   g = u·weight,   d_residual = (g − mean(g) − x̂·mean(g·x̂))/σ + d_total
+    [d_x; rows that sum to d_constant] = dropout(d_residual),   d_x_bias = Σ d_x
+    d_weight = Σ u·x̂,   d_bias = Σ u
 
-x: [x_rows, width]; residual, total, out: [rows, width]; constant, weight, bias: [width].
+x: [x_rows, width]; residual, total, out: [rows, width]; operand, out's first rows in x's type:
+[operand_rows, width]; the vectors: [width].
 """
 
 import torch
@@ -18,21 +20,24 @@ from cfe_kernels.triton import tiles
 from cfe_kernels.triton.dropout import keep_mask
 
 
-@triton.jit(do_not_specialize=["rows", "x_rows", "threshold"])
+@triton.jit(do_not_specialize=["rows", "x_rows", "operand_rows", "threshold"])
 def _forward(
     x: tl.tensor,
     residual: tl.tensor,
+    x_bias: tl.tensor,
     constant: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     seed: tl.tensor,
     out: tl.tensor,
+    operand: tl.tensor,
     totals: tl.tensor,
     means: tl.tensor,
     rstds: tl.tensor,
     keeps: tl.tensor,
     rows: int,
     x_rows: int,
+    operand_rows: int,
     threshold: int,
     scale: float,
     eps: float,
@@ -47,10 +52,12 @@ def _forward(
     inside, in_x = (row < rows)[:, None] & in_row, (row < x_rows)[:, None] & in_row
 
     update = tl.load(x + index, mask=in_x, other=0.0).to(tl.float32)
+    if x_bias is not None:
+        update += tl.load(x_bias + column, mask=in_row, other=0.0).to(tl.float32)
     if constant is not None:
         update = tl.where(in_x, update, tl.load(constant + column, mask=in_row, other=0.0).to(tl.float32))
     if seed is not None:
-        keep = tl.reshape(keep_mask(seed, tl.program_id(0), threshold, ROWS * BLOCK), [ROWS, BLOCK])
+        keep = keep_mask(seed, row, 0, threshold, BLOCK)
         tl.store(keeps + index, keep.to(tl.uint8), mask=inside)
         update = tl.where(keep, update * scale, 0.0)
     total = tl.load(residual + index, mask=inside, other=0.0).to(tl.float32) + update
@@ -63,12 +70,17 @@ def _forward(
     tl.store(rstds + row, rstd, mask=row < rows)
     gain = tl.load(weight + column, mask=in_row).to(tl.float32)
     shift = tl.load(bias + column, mask=in_row).to(tl.float32)
-    tl.store(out + index, centred * rstd[:, None] * gain + shift, mask=inside)
+    normed = centred * rstd[:, None] * gain + shift
+    if out is not None:
+        tl.store(out + index, normed, mask=inside)
+    if operand is not None:
+        tl.store(operand + index, normed, mask=(row < operand_rows)[:, None] & in_row)
 
 
-@triton.jit(do_not_specialize=["rows", "x_rows"])
+@triton.jit(do_not_specialize=["rows", "x_rows", "operand_rows"])
 def _backward(
     d_out: tl.tensor,
+    d_operand: tl.tensor,
     d_total: tl.tensor,
     totals: tl.tensor,
     means: tl.tensor,
@@ -80,6 +92,7 @@ def _backward(
     partial_sums: tl.tensor,
     rows: int,
     x_rows: int,
+    operand_rows: int,
     scale: float,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -91,6 +104,7 @@ def _backward(
     gain = tl.load(weight + column, mask=in_row, other=0.0).to(tl.float32)
     d_weight = tl.zeros([ROWS, BLOCK], tl.float32)
     d_bias = tl.zeros([ROWS, BLOCK], tl.float32)
+    d_x_bias = tl.zeros([ROWS, BLOCK], tl.float32)
     d_constant = tl.zeros([ROWS, BLOCK], tl.float32)
     for tile in range(tl.program_id(0), tl.cdiv(rows, ROWS), tl.num_programs(0)):
         row = (tile * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
@@ -99,7 +113,13 @@ def _backward(
         mean = tl.load(means + row, mask=row < rows, other=0.0)
         rstd = tl.load(rstds + row, mask=row < rows, other=0.0)
         normed = (tl.load(totals + index, mask=inside, other=0.0).to(tl.float32) - mean) * rstd
-        upstream = tl.load(d_out + index, mask=inside, other=0.0).to(tl.float32)
+        upstream = tl.zeros([ROWS, BLOCK], tl.float32)
+        if d_out is not None:
+            upstream += tl.load(d_out + index, mask=inside, other=0.0).to(tl.float32)
+        if d_operand is not None:
+            upstream += tl.load(d_operand + index, mask=(row < operand_rows) & in_row, other=0.0).to(
+                tl.float32
+            )
         d_weight += upstream * normed
         d_bias += upstream
 
@@ -113,16 +133,17 @@ def _backward(
         if keeps is not None:
             d_sum = tl.where(tl.load(keeps + index, mask=inside, other=0) != 0, d_sum * scale, 0.0)
         tl.store(d_x + index, d_sum, mask=in_x)
+        d_x_bias += tl.where(in_x, d_sum, 0.0)
         d_constant += tl.where(in_x, 0.0, d_sum)
 
-    sums = partial_sums + tl.program_id(0) * 3 * WIDTH + column
-    tl.store(sums, tl.sum(d_weight, 0, keep_dims=True), mask=in_row)
-    tl.store(sums + WIDTH, tl.sum(d_bias, 0, keep_dims=True), mask=in_row)
-    tl.store(sums + 2 * WIDTH, tl.sum(d_constant, 0, keep_dims=True), mask=in_row)
+    sums = partial_sums + tl.program_id(0) * 4 * WIDTH + column
+    for number in tl.static_range(4):
+        summed = tl.sum((d_x_bias, d_constant, d_weight, d_bias)[number], 0, keep_dims=True)
+        tl.store(sums + number * WIDTH, summed, mask=in_row)
 
 
 def _tile(width: int, device: torch.device) -> dict[str, int]:
-    block = triton.next_power_of_2(width)
+    block = max(triton.next_power_of_2(width), 8)
     rows = max(tiles.card(device).tiles.norm_elements // block, 1)
     # Eight elements a thread: one Philox call, and one 16-byte access of a 16-bit type.
     return {"WIDTH": width, "ROWS": rows, "BLOCK": block, "num_warps": min(rows * block // 256, 16)}
@@ -131,30 +152,35 @@ def _tile(width: int, device: torch.device) -> dict[str, int]:
 def norm_forward(
     x: Tensor,
     residual: Tensor,
+    x_bias: Tensor | None,
     constant: Tensor | None,
     weight: Tensor,
     bias: Tensor,
     p: float,
     seed: Tensor | None,
     eps: float,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    want_out: bool,
+    operand_rows: int,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     rows, width = residual.shape
-    dtype = torch.promote_types(x.dtype, residual.dtype)
-    out, total = (residual.new_empty(rows, width, dtype=dtype) for _ in range(2))
+    total = residual.new_empty(rows, width, dtype=torch.promote_types(x.dtype, residual.dtype))
+    out, operand = total.new_empty(rows * want_out, width), x.new_empty(operand_rows, width)
     mean, rstd = (residual.new_empty(rows, dtype=torch.float32) for _ in range(2))
     keep = residual.new_empty(0 if seed is None else rows, width, dtype=torch.uint8)
     tile = _tile(width, x.device)
     with torch.cuda.device_of(x):
         _forward[(triton.cdiv(rows, tile["ROWS"]),)](
-            *(x, residual, constant, weight, bias, seed, out, total, mean, rstd, keep),
-            *(rows, len(x), drop_threshold(p), keep_scale(p), eps),
+            *(x, residual, x_bias, constant, weight, bias, seed),
+            *(out if want_out else None, operand if operand_rows else None, total, mean, rstd, keep),
+            *(rows, len(x), operand_rows, drop_threshold(p), keep_scale(p), eps),
             **tile,
         )
-    return out, total, mean, rstd, keep
+    return out, operand, total, mean, rstd, keep
 
 
 def norm_backward(
-    d_out: Tensor,
+    d_out: Tensor | None,
+    d_operand: Tensor | None,
     d_total: Tensor | None,
     total: Tensor,
     mean: Tensor,
@@ -167,11 +193,12 @@ def norm_backward(
     rows, width = total.shape
     tile = _tile(width, total.device)
     programs = min(triton.cdiv(rows, tile["ROWS"]), 2 * tiles.card(total.device).multiprocessors)
-    d_residual, partial_sums = torch.empty_like(total), mean.new_empty(programs, 3, width)
+    d_residual, partial_sums = torch.empty_like(total), mean.new_empty(programs, 4, width)
     with torch.cuda.device_of(total):
         _backward[(programs,)](
-            *(d_out, d_total, total, mean, rstd, keep if p else None, weight, d_x, d_residual, partial_sums),
-            *(rows, len(d_x), keep_scale(p)),
+            *(d_out, d_operand, d_total, total, mean, rstd, keep if p else None, weight),
+            *(d_x, d_residual, partial_sums, rows, len(d_x), 0 if d_operand is None else len(d_operand)),
+            keep_scale(p),
             **tile,
         )
     return d_residual, partial_sums.sum(0)
