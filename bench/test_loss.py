@@ -56,10 +56,14 @@ def floor(hidden, weight, *open_rows):
 
 
 def agrees(name, results, ours):
-    tolerance = 0.2 if "approximate" in name else 0.03
+    # `F.linear_cross_entropy` sums its chunks' losses in bfloat16, which can leave the total 5% off.
+    tolerances = [
+        0.1 if name == "F.linear_cross_entropy" else 0.03,
+        *[0.2 if "approximate" in name else 0.03] * (len(ours) - 1),
+    ]
     return name == "floor" or all(
         (theirs.float() - expected.float()).norm() < tolerance * expected.float().norm()
-        for theirs, expected in zip(results, ours, strict=True)
+        for theirs, expected, tolerance in zip(results, ours, tolerances, strict=True)
     )
 
 

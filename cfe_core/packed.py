@@ -1,4 +1,4 @@
-"""Sentence pairs laid end to end: what the packed forward reads."""
+"""Sentences laid end to end: what the packed forwards read."""
 
 from typing import NamedTuple
 
@@ -9,6 +9,10 @@ from torch import Tensor
 from cfe_core.ops.attention import Segments
 
 IGNORE = -100
+
+
+def _offsets(lengths: Tensor) -> Tensor:
+    return F.pad(lengths.cumsum(0), (1, 0))
 
 
 class PackedText(NamedTuple):
@@ -53,9 +57,9 @@ class PackedPairs(NamedTuple):
         def segments(
             queries: tuple[Tensor, int, int], keys: tuple[Tensor, int, int], causal: bool
         ) -> Segments:
-            both, rows, bounds = zip(queries, keys, strict=True)
-            offsets_q, offsets_k = (F.pad(x.cumsum(0), (1, 0)) for x in both)
-            return Segments.of((offsets_q, offsets_k), rows, bounds, causal, like)
+            (lengths_q, rows_q, longest_q), (lengths_k, rows_k, longest_k) = queries, keys
+            offsets = _offsets(lengths_q), _offsets(lengths_k)
+            return Segments.of(offsets, (rows_q, rows_k), (longest_q, longest_k), causal, like)
 
         return PackedPairs(
             *(source, decoder, labels, teacher_nll, groups),
@@ -63,3 +67,40 @@ class PackedPairs(NamedTuple):
             segments(stacked, stacked, causal=True),
             segments(targets, sources, causal=False),
         )
+
+
+class PackedRows(NamedTuple):
+    """A causal model's batch: its rows as one sequence of segments, none of which sees another."""
+
+    text: PackedText
+    predicting: Tensor  # [targets]: the tokens that get logits
+    labels: Tensor  # [targets]: what each of those must predict
+    attention: Segments
+
+    @staticmethod
+    def of(
+        ids: Tensor,
+        labels: Tensor,
+        lengths: Tensor,
+        device: torch.device,
+        positions: Tensor | None = None,
+        dtype: torch.dtype = torch.float32,
+    ) -> "PackedRows":
+        """From [tokens] ids and labels, and the segments' lengths. All but the ids are on the CPU.
+
+        A label stands at its own token, as in `transformers`, or is `IGNORE`. A segment's first token is
+        never predicted. Positions restart in each segment unless they are given. Tokens past the last
+        segment are padding.
+        """
+        offsets, tokens = _offsets(lengths), len(ids)
+        used, longest = int(offsets[-1]), max(lengths.tolist(), default=0)
+        places = F.pad(torch.arange(used) - offsets[:-1].repeat_interleave(lengths), (0, tokens - used))
+        predicted = ((labels != IGNORE) & (places > 0)).nonzero()[:, 0]
+        positions = places if positions is None else positions
+        span = int(positions.max()) + 1 if tokens else 0
+        ids, positions, predicting, labels = (
+            x.to(device, non_blocking=True) for x in (ids, positions, predicted - 1, labels[predicted])
+        )
+        like = ids.new_empty(0, dtype=dtype)
+        attention = Segments.of((offsets, offsets), (tokens, tokens), (longest, longest), True, like)
+        return PackedRows(PackedText(ids, positions, span), predicting, labels, attention)

@@ -21,7 +21,7 @@ def waits_for_the_host(op, args):
 
 
 class Launches(TorchDispatchMode):
-    """Counts the operations that compute something, within our own ops too. Views and allocations are free."""
+    """Counts the operations that compute something, within our ops too. Views and allocations are free."""
 
     def __init__(self):
         super().__init__()

@@ -12,7 +12,7 @@ from torch import Tensor
 from cfe_core.data.store import Scores, Sentences
 from cfe_core.packed import IGNORE, PackedPairs, PackedText
 
-_ROW_TILE = 64
+_ROW_TILE = 16  # tensor cores sum over the tokens in multiples of this
 _LOWEST_BOUND = 128  # on the length of a batch's sentences; each doubling of it is another shape
 
 

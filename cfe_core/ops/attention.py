@@ -129,21 +129,21 @@ def _attention(projections: list[Tensor], *others: Any) -> tuple[Tensor, Tensor,
 def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     call = AttentionCall(*arguments[:-1])
     q = call.split(call.projections)[0]
-    return q.new_empty(q.shape), q.new_empty(call.heads, q.shape[0], dtype=wide(q.dtype)), call.no_draws()
+    return q.new_empty(q.shape), q.new_empty(2, call.heads, q.shape[0], dtype=wide(q.dtype)), call.no_draws()
 
 
 @torch.library.custom_op(
     "cfe::attention_backward",
     mutates_args=(),
-    schema=f"(Tensor d_out, Tensor out, Tensor lse, Tensor draws, {_CALL}) -> Tensor[]",
+    schema=f"(Tensor d_out, Tensor out, Tensor stats, Tensor draws, {_CALL}) -> Tensor[]",
 )
-def _attention_backward(d_out: Tensor, out: Tensor, lse: Tensor, draws: Tensor, *call: Any) -> list[Tensor]:
+def _attention_backward(d_out: Tensor, out: Tensor, stats: Tensor, draws: Tensor, *call: Any) -> list[Tensor]:
     with torch.autocast(out.device.type, enabled=False):
-        return backend(out).attention_backward(_call(*call), d_out, out, lse, draws)
+        return backend(out).attention_backward(_call(*call), d_out, out, stats, draws)
 
 
 @_attention_backward.register_fake
-def _(d_out: Tensor, out: Tensor, lse: Tensor, draws: Tensor, *call: Any) -> list[Tensor]:
+def _(d_out: Tensor, out: Tensor, stats: Tensor, draws: Tensor, *call: Any) -> list[Tensor]:
     return [x.new_empty(x.shape) for x in call[0]]
 
 
@@ -157,10 +157,10 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 def _backward(ctx: Any, d_out: Tensor | None, *_: None) -> tuple[Any, ...]:
     refuse_double_backward()
-    out, lse, draws, seed, *tensors = ctx.saved_tensors
+    out, stats, draws, seed, *tensors = ctx.saved_tensors
     projections, layout = tensors[: ctx.projections], tensors[ctx.projections :]
     d_out = torch.zeros_like(out) if d_out is None else d_out
-    gradients = _attention_backward(d_out, out, lse, draws, projections, layout, seed, *ctx.settings)
+    gradients = _attention_backward(d_out, out, stats, draws, projections, layout, seed, *ctx.settings)
     return gradients, [None] * len(layout), None, *[None] * len(ctx.settings)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 Batch = TypeVar("Batch")
+_MOST_GRAPHS = 32  # each keeps its inputs and its launches; further signatures run as plain calls
 
 
 def _tensors(tree: Any) -> list[Tensor]:
@@ -42,7 +43,8 @@ class Graphs:
         key = function.__name__, *signature(arguments)
         with torch.cuda.device(self._device):
             if key not in self._known:
-                self._known[key] = None
+                if len(self._known) < _MOST_GRAPHS:
+                    self._known[key] = None
                 return self._warm_up(function, arguments)
             if (captured := self._known[key]) is None:
                 captured = self._known[key] = self._capture(function, arguments)

@@ -50,8 +50,8 @@ def train(
         result = Batches(pairs.source, pairs.target, recipe.batch_tokens, start_id, pairs.scores, by_sentence)
         if result.longest > (limit := longest_sentence(model)):
             raise ValueError(
-                f"{pairs.path} has a sentence of {result.longest:,} tokens, and the model {limit:,} positions: "
-                f"prepare it with --max-length {limit}"
+                f"{pairs.path} has a sentence of {result.longest:,} tokens, and the model {limit:,} "
+                f"positions: prepare it with --max-length {limit}"
             )
         return result
 

@@ -57,4 +57,5 @@ class Weights:
 def _copy(pairs: list[tuple[Tensor, Tensor]]) -> None:
     """Copies each pair's second into its first, in a few launches for each type that is read."""
     for dtype in dict.fromkeys(source.dtype for _, source in pairs):
-        torch._foreach_copy_(*zip(*(pair for pair in pairs if pair[1].dtype == dtype), strict=True))
+        targets, sources = zip(*(pair for pair in pairs if pair[1].dtype == dtype), strict=True)
+        torch._foreach_copy_(targets, sources)

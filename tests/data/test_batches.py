@@ -27,7 +27,9 @@ def test_an_epoch_holds_every_pair_once_in_batches_that_are_full(lengths, budget
 @pytest.mark.parametrize("ratio", [0.5, 1.0, 1.15])
 def test_padding_is_a_few_percent_whatever_the_ratio_of_the_languages(ratio):
     generator = np.random.default_rng(0)
-    lengths = generator.lognormal(3.2, 0.5, 20_000) * generator.lognormal(0, 0.1, (2, 20_000)) * [[ratio], [1]]
+    lengths = (
+        generator.lognormal(3.2, 0.5, 20_000) * generator.lognormal(0, 0.1, (2, 20_000)) * [[ratio], [1]]
+    )
     data = Batches(*(sentences(np.ceil(x).astype(int)) for x in lengths), 3584, 0)
     batches = len(data.epoch((1, 0)))
     assert max(data.room[:2]) == 3584
@@ -50,7 +52,7 @@ def test_a_batch_shifts_each_target_on_its_own(starts, by_sentence, groups):
     data = Batches(sentences([1, 4, 2]), sentences([2, 1, 3], first=10), 99, 7, scores, by_sentence)
     batch = data.load(np.array([2, 0]), torch.device("cpu"))
     assert (batch.source.ids[:3].tolist(), batch.source.positions[:3].tolist()) == ([5, 6, 0], [0, 1, 0])
-    assert batch.labels.tolist() == [13, 14, 15, 10, 11] + [-100] * 59
+    assert batch.labels.tolist() == [13, 14, 15, 10, 11] + [-100] * 11
     assert batch.decoder.ids[:5].tolist() == [7, 13, 14, 7, 10]
     assert batch.decoder.positions[:5].tolist() == [0, 1, 2, 0, 1]
     assert batch.teacher_nll[:5].tolist() == [3, 4, 5, 0, 1]

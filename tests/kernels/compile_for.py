@@ -151,7 +151,11 @@ def main(architecture, chosen):
     def compile_only(self, *args, warmup, **kwargs):
         kernel = run(self, *args, warmup=True, **kwargs)
         compiled[kernel.hash] = kernel
-        if not any(guard is argument for guard in guards for argument in args):
+        if not any(
+            guard.untyped_storage() is argument.untyped_storage()
+            for guard in guards
+            for argument in filter(torch.is_tensor, args)
+        ):
             unguarded.add(kernel.hash)
 
     JITFunction.run, torch.cuda.device_of = compile_only, device_of

@@ -32,6 +32,12 @@ def mend_bfloat16():
             narrow(result.data) if left.dtype.scalar == tl.bfloat16 and result.data.dtype != bool else result
         )
 
-    builder.cast_impl, builder.binary_op = cast_impl, binary_op
-    builder.create_dot = lambda self, a, b, *rest: dot(self, widen(a), widen(b), *rest)
+    def create_dot(self, a, b, total, *rest):
+        if a.dtype.scalar != tl.float32:
+            return dot(self, widen(a), widen(b), total, *rest)
+        # In order, as a GPU sums float32. BLAS would give a·b and (bᵀ·aᵀ)ᵀ different roundings.
+        terms = np.concatenate([total.data[None], a.data.T[:, :, None] * b.data[:, None, :]])
+        return TensorHandle(terms.cumsum(0)[-1], tl.float32)
+
+    builder.cast_impl, builder.binary_op, builder.create_dot = cast_impl, binary_op, create_dot
     builder.get_bf16 = lambda self, value: narrow([value])

@@ -37,10 +37,14 @@ def calls(monkeypatch):
 
     def forward(q, k, v, offsets_q, offsets_k, longest_q, longest_k, p, causal, _, scale):
         seen.append(p)
-        out = without_tail(formula(q, k, v, offsets_q, offsets_k, longest_q, longest_k, causal, scale), offsets_q)
+        out = without_tail(
+            formula(q, k, v, offsets_q, offsets_k, longest_q, longest_k, causal, scale), offsets_q
+        )
         return out, torch.zeros(q.shape[1], len(q)), STATE.clone(), STATE[0].clone(), q.new_empty(0)
 
-    def backward(d_out, q, k, v, out, lse, offsets_q, offsets_k, longest_q, longest_k, p, causal, state, _, scale):
+    def backward(
+        d_out, q, k, v, out, lse, offsets_q, offsets_k, longest_q, longest_k, p, causal, state, _, scale
+    ):
         seen.append(p)
         assert lse.shape == (q.shape[1], len(q)) and state.dtype == torch.uint64
         assert not p or state.tolist() == STATE.tolist()
@@ -92,7 +96,9 @@ def test_it_never_sees_bad_offsets_and_every_result_is_nan(calls):
         (70_000, 10**8, torch.bfloat16, 64, "_attend"),
     ],
 )
-def test_long_segments_go_to_it_where_it_can_take_them(monkeypatch, segments, longest, dtype, head_dim, kernel):
+def test_long_segments_go_to_it_where_it_can_take_them(
+    monkeypatch, segments, longest, dtype, head_dim, kernel
+):
     x, offsets = torch.empty(4096, 2, head_dim, dtype=dtype), torch.zeros(segments + 1, dtype=torch.int32)
     monkeypatch.setattr(flash, "is_available", lambda _: True)
     launches = Launches()

@@ -39,7 +39,9 @@ def test_attention_equals_a_loop_over_the_segments(dtype, causal):
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.skipif(INTERPRETED, reason="too slow, and on a GPU mostly FlashAttention's")
 def test_long_segments_among_short_ones(dtype, causal):
-    ours, plain, inputs = problem([(7, 7), (1300, 1300), (0, 5), (300, 200), (4, 0), (150, 400), (9, 9)], dtype)
+    ours, plain, inputs = problem(
+        [(7, 7), (1300, 1300), (0, 5), (300, 200), (4, 0), (150, 400), (9, 9)], dtype
+    )
     assert_accurate(lambda *x: ours(*x, causal=causal), lambda *x: plain(*x, causal=causal), inputs)
 
 
@@ -111,7 +113,9 @@ def test_projections_may_come_joined_and_are_read_in_place(joined):
     qkv = randn(30, 8, 16)
     segments = Segments.of((offsets, offsets), (30, 30), (20, 20), False, qkv)
     assert_accurate(
-        lambda x: segments.attend(x.split(joined, 1), 4, 0.0, 0.25), lambda x: plain(*x.split([4, 2, 2], 1)), [qkv]
+        lambda x: segments.attend(x.split(joined, 1), 4, 0.0, 0.25),
+        lambda x: plain(*x.split([4, 2, 2], 1)),
+        [qkv],
     )
     with Launches() as launches:
         segments.attend(qkv.split(joined, 1), 4, 0.0, 0.25)

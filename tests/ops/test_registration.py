@@ -73,7 +73,10 @@ def test_a_sublayer_with_dropout_compiles_whole():
 def test_attention_compiles_once_for_every_length():
     graphs = []
     compiled = torch.compile(
-        cfe.varlen_attention, fullgraph=True, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph
+        cfe.varlen_attention,
+        fullgraph=True,
+        dynamic=True,
+        backend=lambda graph, _: graphs.append(graph) or graph,
     )
     for edges in ([0, 4, 9], [0, 11, 12, 20], [0, 3, 10, 17, 22]):
         offsets, longest = torch.tensor(edges, device=DEVICE), edges[-1] - 2

@@ -117,10 +117,14 @@ def test_replayed_steps_equal_plain_ones(monkeypatch, family):
     epoch = data.epoch((1, 0))
     for graph in (False, True):
         torch.manual_seed(1)
-        recipe = dataclasses.replace(EAGER, precision="float32" if DEVICE == CPU else "auto", cuda_graph=graph)
+        recipe = dataclasses.replace(
+            EAGER, precision="float32" if DEVICE == CPU else "auto", cuda_graph=graph
+        )
         step, totals = Step(copy.deepcopy(model), dataclasses.replace(recipe, warmup_steps=4)), []
         for number, pairs in enumerate((epoch[:2], epoch[2:3], epoch[3:6], epoch[-2:]), start=1):
-            totals.append(step((data.load(x, DEVICE) for x in pairs), sum(map(data.labels_in, pairs)), number))
+            totals.append(
+                step((data.load(x, DEVICE) for x in pairs), sum(map(data.labels_in, pairs)), number)
+            )
         results.append((totals, step.model.state_dict(), step.moments))
     assert len(step.graphs._known) == 3 and all(step.graphs._known.values())
     torch.testing.assert_close(*results, **({"rtol": 0, "atol": 0} if DEVICE == CPU else {}))
@@ -139,7 +143,9 @@ def test_a_batch_is_copied_on_a_stream_that_never_waits_for_the_step(monkeypatch
     log = pretend_cuda(monkeypatch)
     monkeypatch.setattr(graphs, "_copy_stream", torch.cuda.Stream)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
-    monkeypatch.setattr(torch.Tensor, "record_stream", lambda _, stream: log.append(f"kept for {stream.name}"))
+    monkeypatch.setattr(
+        torch.Tensor, "record_stream", lambda _, stream: log.append(f"kept for {stream.name}")
+    )
     for _ in loaded_ahead((log.append("copy") or [torch.ones(1)] for _ in range(2)), torch.device("cuda")):
         log.append("step")
     assert log[:12] == ["on side", "copy", "off side", "main waits for side", "kept for main", "step"] * 2

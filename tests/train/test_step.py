@@ -69,7 +69,10 @@ def test_a_step_that_is_not_finite_changes_nothing():
 
 def test_a_dropped_layer_is_not_updated_from_an_earlier_step():
     model, data, pairs = patch(build("marian").float()), corpus(), np.arange(10)
-    step, weight = Step(model, dataclasses.replace(RECIPE, cuda_graph=False)), model.model.encoder.layers[0].fc1.weight
+    step, weight = (
+        Step(model, dataclasses.replace(RECIPE, cuda_graph=False)),
+        model.model.encoder.layers[0].fc1.weight,
+    )
     step([data.load(pairs, DEVICE)], 50, 1)
     step.weights.working.model.encoder.layerdrop, before = 1.0, weight.clone()
     step([data.load(pairs, DEVICE)], 50, 2)

@@ -1,5 +1,7 @@
 """An activation and dropout, whose mask is drawn again from its seed and never kept."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,7 +10,7 @@ from cfe_kernels.portable.dropout import Masks, keep_scale
 from cfe_kernels.precision import wide
 
 # Each function, and its backward pass from the upstream gradient and the input.
-_KINDS = {
+_KINDS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
     "relu": (F.relu, lambda d_out, x: torch.ops.aten.threshold_backward(d_out, x, 0)),
     "gelu": (F.gelu, torch.ops.aten.gelu_backward),
     "silu": (F.silu, torch.ops.aten.silu_backward),

@@ -132,7 +132,7 @@ def _as_batch(x: Tensor, rows: slice) -> Tensor:
 def attention_forward(call: AttentionCall) -> tuple[Tensor, Tensor, Tensor]:
     """The output, shaped like q, and two tensors that only `attention_backward` understands.
 
-    One is [heads, rows], in float32 or wider. The other is two int64 with dropout, and else empty.
+    One is [2, heads, rows], in float32 or wider. The other is two int64 with dropout, and else empty.
     """
     (q, k, v), (buckets, long) = call.split(call.projections), _plan(call)
     masks = None if call.seed is None else Masks(call.seed, call.p, q.device)
@@ -146,18 +146,18 @@ def attention_forward(call: AttentionCall) -> tuple[Tensor, Tensor, Tensor]:
                 weights.mul_(masks.draw(weights.shape)).mul_(keep_scale(call.p))
             _multiply(weights.to(values.dtype), values, mixed[:, tile])
 
-    (out,), lse = results.rows(0), q.new_zeros(call.heads, len(q), dtype=wide(q.dtype))
+    (out,), stats = results.rows(0), q.new_zeros(2, call.heads, len(q), dtype=wide(q.dtype))
     for rows, key_rows in long:
         segment = map(_as_batch, (q, k, v), (rows, key_rows, key_rows))
-        mixed, lse[None, :, rows] = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+        mixed, stats[:1, :, rows] = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
             *segment, 0.0, call.causal, scale=call.scale
         )
         _as_batch(out, rows).copy_(mixed)
-    return out, lse, call.no_draws()
+    return out, stats, call.no_draws()
 
 
 def attention_backward(
-    call: AttentionCall, d_out: Tensor, out: Tensor, lse: Tensor, draws: Tensor
+    call: AttentionCall, d_out: Tensor, out: Tensor, stats: Tensor, draws: Tensor
 ) -> list[Tensor]:
     """The gradient of each of the call's projections, given the results of `attention_forward`."""
     (q, k, v), (buckets, long) = call.split(call.projections), _plan(call)
@@ -191,7 +191,7 @@ def attention_backward(
     for rows, key_rows in long:
         segment = map(_as_batch, (d_out, q, k, v, out), (rows, rows, key_rows, key_rows, rows))
         parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *segment, lse[None, :, rows], 0.0, call.causal, scale=call.scale
+            *segment, stats[:1, :, rows], 0.0, call.causal, scale=call.scale
         )
         for whole, place, part in zip(call.split(gradients), (rows, key_rows, key_rows), parts, strict=True):
             _as_batch(whole, place).copy_(part)

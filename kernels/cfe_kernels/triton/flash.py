@@ -65,7 +65,8 @@ def forward(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tenso
     out, lse, draws, *_ = torch.ops.aten._flash_attention_forward(
         q, k, v, offsets_q, offsets_k, *_settings(call, q, k), False, scale=call.scale
     )
-    return _with_tail(out, offsets_q, fill), lse, draws.view(torch.int64) if call.p else call.no_draws()
+    draws = draws.view(torch.int64) if call.p else call.no_draws()
+    return _with_tail(out, offsets_q, fill), torch.stack([lse, lse]), draws
 
 
 def backward(
@@ -75,11 +76,11 @@ def backward(
     v: Tensor,
     d_out: Tensor,
     out: Tensor,
-    lse: Tensor,
+    stats: Tensor,
     draws: Tensor,
 ) -> list[Tensor]:
     (offsets_q, offsets_k), fill = call.layout[0][:, :-1], call.layout[1]
-    arguments = d_out, q, k, v, out, lse, offsets_q, offsets_k, *_settings(call, q, k)
+    arguments = d_out, q, k, v, out, stats[0], offsets_q, offsets_k, *_settings(call, q, k)
     state = (draws if call.p else draws.new_empty(2)).view(torch.uint64)
     gradients = torch.ops.aten._flash_attention_backward(*arguments, state, state[0], scale=call.scale)
     filled = [_with_tail(*x, fill) for x in zip(gradients, (offsets_q, offsets_k, offsets_k), strict=True)]
