@@ -3,7 +3,7 @@ OUT ?= results
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo install test lint bench gpu-check gpu-peers
+.PHONY: demo install test lint bench gpu-check gpu-tune gpu-peers
 
 demo: $(READY)
 	$(BIN)/cfe demo
@@ -25,6 +25,10 @@ bench: $(READY)
 # Installs nothing: it runs the checkout on the torch, transformers and pytest that PYTHON has.
 gpu-check:
 	$(PYTHON) bench/gpu_check.py --out "$(OUT)" $(ARGS)
+
+# Likewise. Prints this card's row for the table of tiles.
+gpu-tune:
+	PYTHONPATH=kernels $(PYTHON) -m bench.gpu_tune --out "$(OUT)" $(ARGS)
 
 # Fetches the GPU peers beforehand, for a machine that has no network.
 gpu-peers:

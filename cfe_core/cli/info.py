@@ -1,12 +1,20 @@
 """`cfe info`."""
 
 from importlib import metadata
+from typing import Annotated
+
+import typer
 
 import cfe_kernels
+from cfe_core import selfcheck
 from cfe_core.devices import default_device, describe, fastest_dtype
 
 
-def info() -> None:
+def info(
+    check: Annotated[
+        bool, typer.Option("--check", help="Also test every kernel on this device against float64.")
+    ] = False,
+) -> None:
     """Show the device, the back end that runs on it and why, and the versions in use."""
     device = default_device()
     choice = cfe_kernels.choose(device)
@@ -21,3 +29,13 @@ def info() -> None:
         )
     for name, value in rows.items():
         print(f"{name:<14}{value}")
+    if check:
+        print()
+        failures = 0
+        for result in selfcheck.run(device):
+            print(result, flush=True)
+            failures += not result.passed
+        if failures:
+            raise ValueError(
+                f"{failures} of {len(selfcheck.CHECKS)} checks failed on the {choice.name} back end"
+            )
