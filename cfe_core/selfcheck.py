@@ -116,7 +116,7 @@ def _head_loss(like: Tensor, rows: int) -> float:
     bias[0] = -100  # a hopeless target, whose row the product's epilogue must hand back
     teacher_nll = (torch.arange(rows) % 3 == 2).to(bias) * 1000  # far from the hinge's kink, on both sides
     inputs = [*_random(like, 2, rows, _WIDTH), _random(like, _VOCABULARY, _WIDTH, scale=0.2), bias]
-    return _compare(lambda *x: cfe.cfe_loss(*x[:3], target, teacher_nll, bias=x[3]).total, inputs)
+    return _compare(lambda h, f, w, b: cfe.cfe_loss(h, f, w, target, teacher_nll, bias=b).total, inputs)
 
 
 def _norm(like: Tensor, p: float) -> float:
