@@ -1,14 +1,26 @@
 """A patched model's loss, from decoder states or from logits."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers.modeling_outputs import Seq2SeqLMOutput
 
 from cfe_core.hf.families import family_of
 from cfe_core.hf.plain import is_plain
 from cfe_core.ops.loss import cfe_hinge, cfe_loss, cross_entropy, linear_cross_entropy
 from cfe_core.packed import IGNORE, PackedPairs
+
+
+@dataclass
+class PackedOutput(Seq2SeqLMOutput):
+    """A packed step's `loss`, without logits, and the detached parts that `CFELossOutput` describes."""
+
+    mle: Tensor | None = None
+    hinge: Tensor | None = None
+    fluency_nll: Tensor | None = None
+    open_share: Tensor | None = None
 
 
 class LossSettings(NamedTuple):

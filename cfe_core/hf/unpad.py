@@ -10,6 +10,20 @@ from cfe_core.ops.checks import check_tensor
 from cfe_core.ops.hinge import number_runs
 from cfe_core.packed import IGNORE, PackedPairs, PackedText
 
+_RECORDING = ("output_attentions", "output_hidden_states")  # which the config may ask for too
+_WITHOUT_EFFECT = ("use_cache", "return_dict")
+
+
+def packable(model: Any, inputs: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    """The inputs with these names. Any other that would have an effect is refused."""
+    for name, value in ({name: getattr(model.config, name) for name in _RECORDING} | inputs).items():
+        unset = value is None or (isinstance(value, int) and not value)
+        if not unset and name not in (*names, *_WITHOUT_EFFECT):
+            raise ValueError(
+                f"a patched model's packed step cannot take {name}: leave it out, or call eval()"
+            )
+    return {name: inputs.get(name) for name in names}
+
 
 def unpad(
     model: Any,
@@ -30,8 +44,8 @@ def unpad(
         )
     check_tensor("decoder_input_ids", decoder_input_ids, labels.shape, integer=True)
     # The host decides what stays. These copies are the step's only waits for the device.
-    source_kept = _mask("attention_mask", attention_mask, input_ids)
-    visible = _mask("decoder_attention_mask", decoder_attention_mask, labels)
+    source_kept = host_mask("attention_mask", attention_mask, input_ids)
+    visible = host_mask("decoder_attention_mask", decoder_attention_mask, labels)
     counted = labels.cpu() != IGNORE
     if (counted & ~visible).any():
         raise ValueError(
@@ -57,7 +71,7 @@ def unpad(
     )
 
 
-def _mask(name: str, mask: Tensor | None, ids: Tensor) -> Tensor:
+def host_mask(name: str, mask: Tensor | None, ids: Tensor) -> Tensor:
     if mask is None:
         return torch.ones(ids.shape, dtype=torch.bool)
     if mask.shape != ids.shape:

@@ -40,7 +40,7 @@ def cross_entropy(
     """
     rows = _rows("logits", logits)
     tokens = _Tokens.of(logits, logits.shape[-1], target, None, ignore_index, reduction)
-    epsilon = _epsilon(label_smoothing, smoothing, logits.shape[-1])
+    epsilon = torch_smoothing(label_smoothing, smoothing, logits.shape[-1])
     return tokens.reduce(logit_losses(rows, tokens.target, epsilon))
 
 
@@ -80,7 +80,7 @@ def linear_cross_entropy(
     """`cross_entropy(F.linear(hidden, weight, bias), target)`, without ever holding all the logits."""
     layer = _Layer.of(weight, bias, hidden=hidden)
     tokens = _Tokens.of(hidden, len(weight), target, None, ignore_index, reduction)
-    epsilon = _epsilon(label_smoothing, smoothing, len(weight))
+    epsilon = torch_smoothing(label_smoothing, smoothing, len(weight))
     return layer.losses(tokens, hidden, epsilon, None, None)[0]
 
 
@@ -122,7 +122,7 @@ def cfe_loss(
     check_tensor("fluency_hidden", fluency_hidden, hidden.shape)
     tokens = _Tokens.of(hidden, len(weight), target, teacher_nll, ignore_index, reduction)
     hinge = tokens.hinge(teacher_nll, groups, margin, layer.dtype)
-    epsilon = _epsilon(label_smoothing, smoothing, len(weight))
+    epsilon = torch_smoothing(label_smoothing, smoothing, len(weight))
     total, mle, nll = layer.losses(tokens, hidden, epsilon, fluency_hidden, hinge)
     assert mle is not None and nll is not None
     hinges, is_open = hinge(nll.detach())
@@ -138,7 +138,7 @@ def _rows(name: str, tensor: Tensor) -> Tensor:
     return tensor.reshape(-1, tensor.shape[-1])
 
 
-def _epsilon(label_smoothing: float, smoothing: str, vocabulary: int) -> float:
+def torch_smoothing(label_smoothing: float, smoothing: str, vocabulary: int) -> float:
     """The smoothing in torch's convention."""
     check_smoothing(label_smoothing, smoothing)
     if smoothing == "fairseq" and vocabulary > 1:

@@ -1,0 +1,41 @@
+"""Gives one module a subclass with other methods.
+
+A subclass, unlike a replaced method, follows the module into copies and replicas, and leaves
+`transformers` its own way of checkpointing a layer.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+Methods = Callable[[Any], dict[str, Any]]  # given the stock class
+
+
+class Patched:
+    """Marks the subclasses, and lets `pickle` and `copy` rebuild them."""
+
+    _recipe: tuple[Any, ...]
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, self._recipe, self.__getstate__()
+
+
+def has_stock_forward(module: nn.Module) -> bool:
+    return type(module).forward.__module__.startswith("transformers.models.")
+
+
+def swap_class(module: Any, methods: Methods) -> None:
+    module.__class__ = _subclass(module.__class__, methods)
+
+
+def _blank(*recipe: Any) -> object:
+    return object.__new__(_subclass(*recipe))
+
+
+@functools.cache
+def _subclass(stock: type, methods: Methods) -> type:
+    # The stock name and module, by which transformers saves the model and looks up what it can do.
+    names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "_recipe": (stock, methods)}
+    return type(stock.__name__, (stock, Patched), names | methods(stock))

@@ -1,0 +1,90 @@
+"""From a causal model's batch, padded or packed, to segments laid end to end."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cfe_core.hf.unpad import host_mask
+from cfe_core.ops.checks import check_tensor
+from cfe_core.packed import IGNORE, PackedRows
+
+# The inputs that say where the segments are. Collators give several that say the same.
+LAYOUT = (
+    *("attention_mask", "position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx"),
+    *("max_length_q", "max_length_k"),
+)
+
+
+class Rows(NamedTuple):
+    """On the CPU."""
+
+    index: Tensor  # type: ignore[assignment]  # [tokens]: the flat places of those that are not masked
+    positions: Tensor  # [tokens]
+    lengths: Tensor  # [segments]
+    labels: Tensor  # [batch, length], without those that start a segment
+    is_packed: bool  # some row holds several segments
+
+    def packed(self, input_ids: Tensor, dtype: torch.dtype) -> PackedRows:
+        check_tensor("input_ids", input_ids, self.labels.shape, integer=True)
+        ids, labels = input_ids.take(self.index.to(input_ids.device, non_blocking=True)), self.labels
+        return PackedRows.of(ids, labels.take(self.index), self.lengths, ids.device, self.positions, dtype)
+
+
+def unpad_rows(
+    labels: Tensor,
+    attention_mask: Tensor | None,
+    position_ids: Tensor | None,
+    cu_seq_lens_q: Tensor | None,
+    cu_seq_lens_k: Tensor | None,
+    seq_idx: Tensor | None,
+    **bounds: int | None,
+) -> Rows:
+    """A segment starts with each row, at each offset and new `seq_idx`, and where positions fall back."""
+    # The host decides what stays. These copies are the step's only waits for the device.
+    labels, kept = labels.cpu().long(), host_mask("attention_mask", attention_mask, labels)
+    index, width = kept.reshape(-1).nonzero()[:, 0], labels.shape[1]
+    starts, positions = _changes(index // width), index % width
+    rows = int(starts.sum())
+    if position_ids is not None:
+        positions = _take("position_ids", position_ids, labels, index)
+        starts |= F.pad(positions.diff() <= 0, (1, 0))[: len(index)]
+    if seq_idx is not None:
+        starts |= _changes(_take("seq_idx", seq_idx, labels, index))
+    if cu_seq_lens_q is not None:
+        offsets = _offsets(cu_seq_lens_q, cu_seq_lens_k, labels.numel())
+        starts |= _changes(torch.searchsorted(offsets, index, right=True))
+    firsts = starts.nonzero()[:, 0]
+    lengths = firsts.diff(append=torch.tensor([len(index)]))
+    if position_ids is None and len(firsts) > rows:
+        positions = torch.arange(len(index)) - firsts.repeat_interleave(lengths)
+
+    labels = labels.flatten().index_fill(0, index[firsts], IGNORE).view(labels.shape)
+    labels[:, :1] = IGNORE
+    if ((labels != IGNORE) & ~(kept & kept.roll(1, 1))).any():
+        raise ValueError(
+            "attention_mask hides a position that has a label, or the one before it, which a packed batch "
+            f"cannot express: set that label to {IGNORE}"
+        )
+    return Rows(index, positions, lengths, labels, len(firsts) > rows)
+
+
+def _changes(values: Tensor) -> Tensor:
+    return values.diff(prepend=values[:1] - 1) != 0
+
+
+def _take(name: str, values: Tensor, labels: Tensor, index: Tensor) -> Tensor:
+    check_tensor(name, values, integer=True)
+    if values.shape not in (labels.shape, (1, labels.shape[1])):
+        raise ValueError(f"{name} must have shape {list(labels.shape)}; got {list(values.shape)}")
+    return values.cpu().long().expand_as(labels).take(index)
+
+
+def _offsets(queries: Tensor, keys: Tensor | None, tokens: int) -> Tensor:
+    offsets = queries.cpu().long().flatten()
+    if keys is not None and not torch.equal(offsets, keys.cpu().long().flatten()):
+        raise ValueError("cu_seq_lens_k must equal cu_seq_lens_q: a training step has no cache")
+    if offsets[:1].tolist() != [0] or offsets[-1] > tokens or (offsets.diff() < 0).any():
+        raise ValueError(f"cu_seq_lens_q must rise from 0 to at most {tokens}; got {offsets.tolist()}")
+    return offsets
