@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from bench import assembly
+from bench.floors import products
 from cfe_core.data.batches import Batches
 from cfe_core.data.store import Scores, Sentences
 from cfe_core.demo.comparison import our_step, padded, stock_step
@@ -38,38 +39,27 @@ def corpus(lengths, tokens, vocabulary):
 
 
 def sorted_batch(lengths, tokens):
-    """The lengths in the middle batch of a corpus sorted by length, with `tokens` on both sides together."""
+    """The lengths in a typical batch of a corpus sorted by length, with `tokens` on both sides together."""
     lengths = lengths[:, np.lexsort(lengths)]
     ends = lengths.sum(0).cumsum()
-    return lengths[:, slice(*ends.searchsorted([(ends[-1] - tokens) / 2, (ends[-1] + tokens) / 2]))]
+    # The median source among the pairs with the median target.
+    middle = np.median(ends[lengths[1] == lengths[1, len(ends) // 2]])
+    return lengths[:, slice(*ends.searchsorted([middle - tokens / 2, middle + tokens / 2]))]
 
 
 def floor(model, data, pairs, dtype):
     """The step's matrix products alone, each with its two gradients, less those of the closed hinges."""
     source, target = (int(side.lengths[pairs].sum()) for side in (data.source, data.target))
     open_hinges = sum(int((data.scores.nll[data.target.span(pair)] < 10).sum()) for pair in pairs)
-    shapes = [(model.lm_head.weight.shape, 2 * target, target + open_hinges)]
+    shapes = [(*model.lm_head.weight.shape, 2 * target, target + open_hinges)]
     for name, module in model.model.named_modules():
         if isinstance(module, torch.nn.Linear):
             reads_source = name.startswith("encoder") or name.endswith(
                 ("encoder_attn.k_proj", "encoder_attn.v_proj")
             )
             rows = source if reads_source else target if "encoder_attn" in name else 2 * target
-            shapes.append((module.weight.shape, rows, rows))
-    operands = {}
-    for case in set(shapes):
-        (outputs, inputs), rows, _ = case
-        sizes = (rows, inputs), (outputs, inputs), (rows, outputs)
-        operands[case] = [torch.randn(size, device=DEVICE, dtype=dtype) for size in sizes * 2]
-
-    def work():
-        for case in shapes:
-            (x, weight, d_y, d_x, d_weight, y), rows = operands[case], case[2]
-            torch.mm(x, weight.T, out=y)
-            torch.mm(d_y[:rows], weight, out=d_x[:rows])
-            torch.mm(d_y[:rows].T, x[:rows], out=d_weight)
-
-    return work
+            shapes.append((*module.weight.shape, rows, rows))
+    return products(shapes, DEVICE, dtype)
 
 
 @pytest.mark.parametrize(("kind", "tokens", "precision"), list(dict.fromkeys(CASES)))

@@ -1,12 +1,13 @@
 """A run's folder.
 
 best/        the model with the lowest validation loss; without validation data, the latest
-last/        the latest model, and in trainer.pt all else that resuming needs
+last/        the latest model, and in trainer/ all else that resuming needs
 log.jsonl    a line for each logged step
 recipe.json  every setting, for the reader
 """
 
 import dataclasses
+import functools
 import json
 import math
 import os
@@ -16,14 +17,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from cfe_core.data.staging import recover, staged
+from cfe_core.train.parallel import storage
+from cfe_core.train.parallel.ranks import Ranks
 from cfe_core.train.recipe import ADJUSTABLE, Recipe
 from cfe_core.train.step import Step
 
 VERSION = 1
-_STATE, _LOG, _RECIPE = "trainer.pt", "log.jsonl", "recipe.json"
+_TRAINER, _MOMENTS, _LOG, _RECIPE = "trainer", "optimizer", "log.jsonl", "recipe.json"
+_STATE = f"{_TRAINER}/state.json"
 
 
 @dataclass
@@ -44,14 +46,18 @@ class Run:
     """Opens a new run, or one that was begun with the same recipe and `inputs`.
 
     Those are fingerprints by name. One that is left out is not compared.
+    Several ranks must all see the folder, and all make every call.
     """
 
-    def __init__(self, path: Path, recipe: Recipe, inputs: dict[str, str | None]) -> None:
+    def __init__(
+        self, path: Path, recipe: Recipe, inputs: dict[str, str | None], ranks: Ranks | None = None
+    ) -> None:
+        self._ranks = ranks or Ranks()
         self.path, self.last, self.best = path, path / "last", path / "best"
         self._recipe = dataclasses.asdict(recipe)
         self._identity = {key: value for key, value in self._recipe.items() if key not in ADJUSTABLE} | inputs
-        recover(self.last)
-        recover(self.best)
+        for folder in (self.last, self.best):
+            self._ranks.first(functools.partial(recover, folder))
         self._saved = self._read_state() if (self.last / _STATE).exists() else None
         if self._saved is not None:
             self._identity = self._saved["identity"]
@@ -64,49 +70,52 @@ class Run:
         return self._saved is not None
 
     def start(self, step: Step) -> Position:
-        """Puts the optimiser, the generators and the log back as they were at the last save."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        (self.path / _RECIPE).write_text(json.dumps(self._recipe, indent=2) + "\n", encoding="utf-8")
-        (self.path / _LOG).touch()
-        saved, self._saved = self._saved, None
-        os.truncate(self.path / _LOG, min(saved["log_bytes"], self._log_bytes()) if saved else 0)
-        if saved is None:
-            return Position()
-        step.load_moments(saved["optimizer"])
-        torch.set_rng_state(saved["generators"]["cpu"])
-        if step.device.type == "cuda" and "cuda" in saved["generators"]:
-            torch.cuda.set_rng_state(saved["generators"]["cuda"], step.device)
-        position = Position(**saved["position"])
-        self._promote(position)
+        """Puts the optimiser and the log back as they were at the last save."""
+        position = Position(**self._saved["position"]) if self._saved else Position()
+        if self._saved:
+            index = self.last / _TRAINER / storage.index_of(_MOMENTS)
+            storage.read([index.with_name(name) for name in storage.files_in(index)], step.optimizer.state)
+        self._ranks.first(lambda: self._rewind(position))
         return position
 
     def log(self, line: dict[str, float]) -> None:
-        with (self.path / _LOG).open("a", encoding="utf-8") as file:
-            print(json.dumps(line), file=file)
+        if self._ranks.leads:
+            with (self.path / _LOG).open("a", encoding="utf-8") as file:
+                print(json.dumps(line), file=file)
 
     def save(self, step: Step, position: Position, export: Callable[[Path], None]) -> None:
         """`export` writes the model's folder. A kill between `last` and `best` is made good by `start`."""
-        generators = {"cpu": torch.get_rng_state()}
-        if step.device.type == "cuda":
-            generators["cuda"] = torch.cuda.get_rng_state(step.device)
+        with self._ranks.within(lambda: staged(self.last)) as folder:
+            export(folder)
+            self._ranks.first(lambda: self._write_state(folder, position))
+            storage.write(folder / _TRAINER, _MOMENTS, step.optimizer.state, self._ranks)
+        self._ranks.first(lambda: self._promote(position))
+
+    def _rewind(self, position: Position) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        (self.path / _RECIPE).write_text(json.dumps(self._recipe, indent=2) + "\n", encoding="utf-8")
+        (self.path / _LOG).touch()
+        os.truncate(self.path / _LOG, min(self._saved["log_bytes"], self._log_bytes()) if self._saved else 0)
+        if self._saved:
+            self._promote(position)
+
+    def _write_state(self, folder: Path, position: Position) -> None:
         state = {
             "version": VERSION,
             "identity": self._identity,
             "position": dataclasses.asdict(position),
-            "optimizer": step.moments,
-            "generators": generators,
             "log_bytes": self._log_bytes(),
         }
-        with staged(self.last) as folder:
-            export(folder)
-            torch.save(state, folder / _STATE)
-        self._promote(position)
+        (folder / _TRAINER).mkdir()
+        (folder / _STATE).write_text(json.dumps(state, indent=2), encoding="utf-8")
 
     def _promote(self, position: Position) -> None:
         """Makes `last` the best, if it is."""
         if position.best_step == position.step:
             with staged(self.best) as folder:
-                shutil.copytree(self.last, folder, ignore=shutil.ignore_patterns(_STATE), dirs_exist_ok=True)
+                shutil.copytree(
+                    self.last, folder, ignore=shutil.ignore_patterns(_TRAINER), dirs_exist_ok=True
+                )
 
     def _log_bytes(self) -> int:
         return (self.path / _LOG).stat().st_size
@@ -114,19 +123,24 @@ class Run:
     def _read_state(self) -> dict[str, Any]:
         file = self.last / _STATE
         try:
-            state = torch.load(file, map_location="cpu", weights_only=True)
+            state = json.loads(file.read_text(encoding="utf-8"))
             version = state["version"]
-        except Exception as error:  # torch raises many kinds, with advice to load the file unsafely
-            raise ValueError(f"{file} is damaged, or holds more than tensors and plain values") from error
+        except (ValueError, KeyError, TypeError) as error:
+            raise ValueError(f"{file} is damaged") from error
         if version != VERSION:
             raise ValueError(
                 f"{file} has format version {version}, and this cfe-core reads {VERSION}: upgrade it"
             )
-        before = dataclasses.asdict(Recipe()) | state["identity"]  # a newer key had its default
+        before = _as_json(dataclasses.asdict(Recipe())) | state["identity"]  # a newer key had its default
         if changes := [
             f"{key} was {before.get(key)}, is {now}"
-            for key, now in self._identity.items()
+            for key, now in _as_json(self._identity).items()
             if before.get(key) != now
         ]:
             raise ValueError(f"{self.path} holds another run ({'; '.join(changes)}): choose another --out")
         return state
+
+
+def _as_json(values: dict[str, Any]) -> dict[str, Any]:
+    """As they come back from a file, where a tuple is a list."""
+    return json.loads(json.dumps(values))

@@ -125,7 +125,7 @@ def test_replayed_steps_equal_plain_ones(monkeypatch, family):
             totals.append(
                 step((data.load(x, DEVICE) for x in pairs), sum(map(data.labels_in, pairs)), number)
             )
-        results.append((totals, step.model.state_dict(), step.moments))
+        results.append((totals, step.model.state_dict(), step.optimizer.state))
     assert len(step.graphs._known) == 3 and all(step.graphs._known.values())
     torch.testing.assert_close(*results, **({"rtol": 0, "atol": 0} if DEVICE == CPU else {}))
 

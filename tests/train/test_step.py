@@ -61,10 +61,10 @@ def test_a_step_that_is_not_finite_changes_nothing():
     model, data, pairs = patch(build("marian").float()), corpus(), np.arange(10)
     step = Step(model, dataclasses.replace(RECIPE, cuda_graph=False))
     step([data.load(pairs, DEVICE)], 50, 1)
-    before = copy.deepcopy((model.state_dict(), step.moments))
+    before = copy.deepcopy((model.state_dict(), step.optimizer.state))
     step.weights.working.model.encoder.layers[0].fc1.bias.register_hook(lambda gradient: gradient * math.inf)
     assert not step([data.load(pairs, DEVICE)], 50, 2)["grad_norm"].isfinite()
-    torch.testing.assert_close((model.state_dict(), step.moments), before, rtol=0, atol=0)
+    torch.testing.assert_close((model.state_dict(), step.optimizer.state), before, rtol=0, atol=0)
 
 
 def test_a_dropped_layer_is_not_updated_from_an_earlier_step():

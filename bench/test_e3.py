@@ -1,0 +1,172 @@
+"""The whole E³ training step of a Llama on translation pairs: forward, backward and the optimiser."""
+
+import copy
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+import cfe_core as cfe
+from bench.floors import products
+from bench.test_step import sorted_batch
+from cfe_core.devices import default_device
+from cfe_core.packed import IGNORE, PackedRows
+from cfe_core.train.recipe import Recipe
+from cfe_core.train.step import Step, autocast, product_type
+
+DEVICE = default_device()
+GPU = DEVICE.type == "cuda"
+PROMPT = 8  # the template's tokens
+# Width, layers, heads, feed-forward, vocabulary, a row's tokens, a batch's rows, a step's batches.
+SIZES = (2048, 24, 16, 5504, 32000, 2048, 2, 4) if GPU else (256, 4, 4, 688, 32000, 2048, 1, 1)
+TINY = (32, 1, 2, 32, 100, 320, 1, 2)
+
+
+def examples_of(lengths, vocabulary):
+    """Random ids for pairs of these prompt and target lengths, with a loss on the target."""
+    ids = [torch.randint(vocabulary, (n,)) for n in lengths.sum(0)]
+    return [
+        {"input_ids": x, "labels": F.pad(x[-n:], (len(x) - n, 0), value=IGNORE)}
+        for x, n in zip(ids, lengths[1].tolist(), strict=True)
+    ]
+
+
+def padded(examples):
+    def column(rows, padding):
+        return pad_sequence(rows, True, padding).to(DEVICE)
+
+    ids, labels = ([x[name] for x in examples] for name in ("input_ids", "labels"))
+    mask = column([torch.ones_like(x) for x in ids], 0)
+    return {"input_ids": column(ids, 0), "attention_mask": mask, "labels": column(labels, IGNORE)}
+
+
+def packed_by_trl(examples, row):
+    """Its rows and its padding-free collator, with the offsets that follow from its positions."""
+    from datasets import Dataset
+    from trl import pack_dataset
+    from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
+
+    rows = pack_dataset(
+        Dataset.from_list([{k: x.tolist() for k, x in e.items()} for e in examples]), row, "bfd"
+    )
+    return with_offsets(DataCollatorForLanguageModeling(pad_token_id=0, padding_free=True)(list(rows)))
+
+
+def flattened(examples):
+    batch = {name: torch.cat([x[name] for x in examples])[None] for name in ("input_ids", "labels")}
+    positions = torch.cat([torch.arange(len(x["labels"])) for x in examples])
+    return with_offsets(batch | {"position_ids": positions[None]})
+
+
+def with_offsets(batch):
+    positions = batch["position_ids"][0]
+    offsets = F.pad((positions == 0).nonzero()[:, 0], (0, 1), value=len(positions)).int()
+    batch = {name: x.to(DEVICE) for name, x in (batch | {"cu_seq_lens_q": offsets}).items()}
+    return batch | {"max_length_q": int(positions.max()) + 1}
+
+
+def twin_of(model):
+    """Another model on the same weights: the contenders' own would not all fit on one card."""
+    return copy.deepcopy(model, {id(x): x for x in model.parameters()})
+
+
+def own_loss(model, **batch):
+    return model(**batch, use_cache=False).loss
+
+
+def with_liger(model):
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+    from transformers.models.llama import modeling_llama
+
+    before, twin = dict(vars(modeling_llama)), twin_of(model)
+    apply_liger_kernel_to_llama(model=twin)
+    replaced = {name: x for name, x in vars(modeling_llama).items() if before.get(name) is not x}
+    vars(modeling_llama).update(before)  # it patches the module too, which the other contenders share
+
+    def loss(model, **batch):
+        vars(modeling_llama).update(replaced)
+        try:
+            return own_loss(model, **batch)
+        finally:
+            vars(modeling_llama).update(before)
+
+    return twin, loss
+
+
+def with_flash(model):
+    """PyTorch's FlashAttention 2 on the offsets, which is what padding-free training needs on a GPU."""
+    from torch.nn.attention.varlen import varlen_attn
+    from transformers import AttentionInterface
+
+    def attend(module, q, k, v, mask, cu_seq_lens_q, max_length_q, **_):
+        q, k, v = (x[0].transpose(0, 1).to(torch.bfloat16) for x in (q, k, v))
+        where = cu_seq_lens_q, cu_seq_lens_q, max_length_q, max_length_q
+        return varlen_attn(q, k, v, *where, window_size=(-1, 0))[None], None
+
+    AttentionInterface.register("offsets", attend)
+    twin = twin_of(model)
+    twin.config._attn_implementation = "offsets"
+    return twin
+
+
+def test_e3_step(request, race, tiny, lengths):
+    width, layers, heads, feed_forward, vocabulary, row, rows, batches = TINY if tiny else SIZES
+    config = LlamaConfig(
+        vocab_size=vocabulary,
+        hidden_size=width,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        intermediate_size=feed_forward,
+    )
+    with DEVICE:
+        model = AutoModelForCausalLM.from_config(config)
+    recipe = Recipe(label_smoothing=0.0, learning_rate=1e-9, cuda_graph=False)  # the loss stays comparable
+    dtype, optimizer = product_type(recipe, DEVICE), torch.optim.AdamW(model.parameters(), 1e-12, fused=True)
+    corpus = lengths(100_000)[:2] + np.array([[PROMPT], [0]])
+    packed = cfe.pack(corpus.sum(0), row)
+    chosen = corpus[:, np.concatenate([packed[n] for n in range(rows)])]
+    examples, targets = examples_of(chosen, vocabulary), int(chosen[1].sum())
+    ids, labels = (torch.cat([x[name] for x in examples]) for name in ("input_ids", "labels"))
+
+    def ours():
+        compiles = GPU and not request.config.getoption("--no-compile")
+        step = Step(cfe.hf.patch(twin_of(model)), dataclasses.replace(recipe, compile=compiles))
+        rows = ids, labels, torch.from_numpy(chosen.sum(0)), DEVICE
+        return lambda: step((PackedRows.of(*rows) for _ in range(batches)), batches * targets, 1)["loss"]
+
+    def plain_loop(batch, model=model, loss_of=own_loss):
+        def step():
+            for _ in range(batches):
+                with autocast(DEVICE, dtype):
+                    loss = loss_of(model, **batch)
+                (loss / batches).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss.detach()
+
+        return step
+
+    def floor():
+        linears = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
+        shapes = [(*x.weight.shape, *[targets if x is model.lm_head else len(ids)] * 2) for x in linears]
+        return products(shapes * batches, DEVICE, dtype)
+
+    def agrees(name, loss, ours):
+        return name == "floor" or "sorted" in name or loss.item() == pytest.approx(ours.item(), rel=1e-3)
+
+    alike, unpadded = examples_of(sorted_batch(corpus, len(ids)), vocabulary), with_flash if GPU else twin_of
+    rivals = {
+        "patched model in a plain loop": lambda: plain_loop(padded(examples), cfe.hf.patch(twin_of(model))),
+        "stock, padded": lambda: plain_loop(padded(examples)),
+        "stock, a length-sorted batch": lambda: plain_loop(padded(alike)),
+        "stock, padding-free": lambda: plain_loop(flattened(examples), unpadded(model)),
+        "TRL's packing, padding-free": lambda: plain_loop(packed_by_trl(examples, row), unpadded(model)),
+        "floor": floor,
+    }
+    if GPU:
+        rivals["padding-free + Liger"] = lambda: plain_loop(flattened(examples), *with_liger(unpadded(model)))
+    race(ours(), rivals, agrees, rounds=5)

@@ -1,0 +1,1 @@
+"""Training on several ranks, started by `torchrun`."""
