@@ -19,5 +19,6 @@ class Precision(StrEnum):
 
 
 Data = Annotated[Path, Argument(help="A folder made by `cfe prepare`.")]
-SourceLang = Annotated[str | None, Option(help="The source language, as a tokenizer with tags names it.")]
+Documents = Annotated[Path | None, Option(metavar="FILE", help="The name of each line's document.")]
+SourceLang = Annotated[str | None, Option(help="The source language: a tokenizer's tag, or a prompt's word.")]
 TargetLang = Annotated[str | None, Option(help="The target language, likewise.")]

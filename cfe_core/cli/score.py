@@ -17,4 +17,5 @@ def score(
     from cfe_core.teacher.scoring import score
 
     store = Store.open(data, with_scores=False)
+    store.require_pairs("`cfe score`")  # before a teacher is loaded in vain
     print(score(store, Teacher.load(teacher, dtype=dtype.dtype if dtype else None, device_map=device_map)))

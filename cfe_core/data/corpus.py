@@ -1,7 +1,7 @@
 """The one reader of lines. Line `n` of a file is the same line for every command."""
 
-from collections.abc import Iterator, Sequence
-from itertools import zip_longest
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, groupby, zip_longest
 from pathlib import Path
 from typing import BinaryIO
 
@@ -40,3 +40,8 @@ def read_parallel(files: Sequence[str | Path]) -> Iterator[tuple[str, ...]]:
             sizes = ", ".join(f"{file} has {length}" for file, length in zip(files, lengths, strict=True))
             raise ValueError(f"the files must have the same number of lines: {sizes}")
         yield row
+
+
+def document_offsets(names: Iterable[str]) -> list[int]:
+    """Where each run of equal names starts, and then the end. A name that returns is another document."""
+    return [0, *accumulate(sum(1 for _ in run) for _, run in groupby(names))]

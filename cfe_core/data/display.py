@@ -11,12 +11,16 @@ from cfe_core.data.store import Store
 def pair_record(store: Store, index: int) -> dict[str, Any]:
     """Both sides as ids and as the text that those decode to, with any scores; fit for JSON."""
     source, target = store.source[index].tolist(), store.target[index].tolist()
-    record = {
+    if store.kind == "text":
+        return {"text": store.vocabulary.target.text(target), "ids": target}
+    record: dict[str, Any] = {
         "source": store.vocabulary.source.text(source),
         "target": store.vocabulary.target.text(target),
         "source_ids": source,
         "target_ids": target,
     }
+    if store.documents is not None:
+        record["document"] = int(store.documents.searchsorted(index, "right")) - 1
     if (scores := store.scores) is not None:
         span = store.target.span(index)
         starts = np.ones(len(target), bool) if scores.starts is None else scores.starts[span]
@@ -28,6 +32,8 @@ def pair_record(store: Store, index: int) -> dict[str, Any]:
 def pair_text(store: Store, index: int) -> str:
     """A line of tokens for each side, and one of the teacher's groups with their NLL."""
     record = pair_record(store, index)
+    if store.kind == "text":
+        return f"text     {' '.join(store.vocabulary.target.tokens(record['ids']))}"
     target = store.vocabulary.target.tokens(record["target_ids"])
     lines = [
         f"source   {' '.join(store.vocabulary.source.tokens(record['source_ids']))}",

@@ -21,8 +21,8 @@ def load_tokenizer(name_or_path: str | Path) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def load_config(name_or_path: str | Path) -> PreTrainedConfig:
-    return _load(AutoConfig, "a model", name_or_path)
+def load_config(name_or_path: str | Path, what: str = "a model") -> PreTrainedConfig:
+    return _load(AutoConfig, what, name_or_path)
 
 
 def load_model(auto_class: Any, what: str, name_or_path: str | Path, **options: Any) -> PreTrainedModel:

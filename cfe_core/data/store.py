@@ -1,12 +1,15 @@
-"""The token store: sentence pairs as flat little-endian arrays in a folder, memory-mapped when read.
+"""The token store: pairs or plain text as flat little-endian arrays in a folder, memory-mapped when read.
 
 store.json                      {"version": 1, "pairs": n, "fingerprint": ..., "files": {name: SHA-256}}
 source.bin, source.offsets      int32 ids; int64 [n + 1], where each sentence starts
 target.bin, target.offsets      the same for the labels
 text.bin, text.offsets          the targets as they were written, in UTF-8
+documents.offsets               optional: int64 [documents + 1], the pair that opens each
 scores/scores.json              {"teacher": ..., "fingerprint": ..., "grouped": ..., "files": ...}
 scores/nll.bin, starts.bin      float32 and bool, one for each target token
 and the tokenizer's own files
+
+Plain text is targets alone: it has no source.* and no text.* files.
 """
 
 import hashlib
@@ -17,7 +20,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -28,13 +31,17 @@ VERSION = 1
 MANIFEST = "store.json"
 SCORES = "scores"
 _COLUMNS = {"source": "<i4", "target": "<i4", "text": "u1"}
+_DOCUMENTS = "documents.offsets"
 _OFFSET, _NLL, _START = "<i8", "<f4", "?"
+
+Kind = Literal["pairs", "text"]
 
 
 class Pair(NamedTuple):
     source: Sequence[int]
     target: Sequence[int]
     text: str  # of the target, which a teacher with another tokenizer needs
+    opens_document: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,22 +82,27 @@ class Scores:
 
 @dataclass(frozen=True, eq=False)
 class Store:
-    """Prepared pairs, checked once when they are opened."""
+    """Prepared pairs, checked once when they are opened. Plain text is targets whose sources are empty."""
 
     path: Path
     vocabulary: Vocabulary
     source: Sentences
     target: Sentences
-    fingerprint: str  # of the pairs' ids, in order
+    fingerprint: str  # of the pairs' ids, in order, and their documents
     scores: Scores | None
+    documents: np.ndarray | None  # document `d` is the pairs `documents[d] : documents[d + 1]`
     _texts: Sentences
 
     def __len__(self) -> int:
         return len(self.source)
 
     def __str__(self) -> str:
+        if self.kind == "text":
+            tokens, pieces = len(self.target.tokens), self.vocabulary.target_size
+            return f"{self.path}: {len(self):,} texts, {tokens:,} tokens, {pieces:,} pieces"
+        documents = "" if self.documents is None else f" in {len(self.documents) - 1:,} documents"
         summary = (
-            f"{self.path}: {len(self):,} pairs, {len(self.source.tokens):,} source and "
+            f"{self.path}: {len(self):,} pairs{documents}, {len(self.source.tokens):,} source and "
             f"{len(self.target.tokens):,} target tokens, {self.vocabulary.target_size:,} pieces"
         )
         if self.scores is None:
@@ -98,15 +110,27 @@ class Store:
         nll = self.scores.nll.sum(where=np.isfinite(self.scores.nll), dtype=np.float64)
         return f"{summary}\nscored by {self.scores.teacher}: {nll / len(self):.1f} nats a sentence"
 
+    @property
+    def kind(self) -> Kind:
+        return "pairs" if len(self.source.tokens) else "text"
+
+    def require_pairs(self, user: str) -> None:
+        if self.kind == "text":
+            raise ValueError(
+                f"{self.path} is plain text, and {user} needs pairs: prepare them with --source and --target"
+            )
+
     def text(self, index: int) -> str:
         """A target as it was written."""
         return self._texts[index].tobytes().decode()
 
     @classmethod
-    def write(cls, path: str | Path, vocabulary: Vocabulary, chunks: Iterable[Sequence[Pair]]) -> Self:
+    def write(
+        cls, path: str | Path, vocabulary: Vocabulary, chunks: Iterable[Sequence[Pair]], kind: Kind = "pairs"
+    ) -> Self:
         """Stream chunks of pairs into a new store, which replaces whatever is at `path` once it is whole."""
         with staged(Path(path)) as folder:
-            count = _write_columns(folder, chunks)
+            count = _write_columns(folder, chunks, ["target"] if kind == "text" else list(_COLUMNS))
             vocabulary.save(folder)
             files = _digests(folder)
             _write_json(
@@ -115,8 +139,8 @@ class Store:
         return cls.open(path)
 
     @classmethod
-    def open(cls, path: str | Path, *, with_scores: bool = True) -> Self:
-        """Map a store, and refuse one that is damaged."""
+    def open(cls, path: str | Path, *, with_scores: bool = True, verify: bool = True) -> Self:
+        """Map a store, and refuse one that is damaged. Without `verify`, the tokens are not read."""
         path = Path(path)
         if not (path / MANIFEST).is_file():
             raise ValueError(f"{path} is not a folder of prepared data: make one with `cfe prepare`")
@@ -126,15 +150,16 @@ class Store:
             )
         count, fingerprint, files = _read_json(path / MANIFEST, "pairs", "fingerprint", "files")
         vocabulary = Vocabulary.load(path)
-        source, target, texts = (_read_column(path, name, count) for name in _COLUMNS)
-        for name, side, size in (
-            ("source", source, vocabulary.source_size),
-            ("target", target, vocabulary.target_size),
-        ):
-            if side.tokens.min() < 0 or side.tokens.max() >= size:
-                raise ValueError(f"{path / name}.bin holds ids outside its vocabulary of {size}")
-        _check_digests(path, files, "prepare the data again")
-        store = cls(path, vocabulary, source, target, fingerprint, None, texts)
+        absent = Sentences(np.zeros(0, np.int32), np.broadcast_to(np.int64(0), count + 1))
+        source, target, texts = (
+            _read_column(path, name, count) if f"{name}.bin" in files else absent for name in _COLUMNS
+        )
+        documents = np.fromfile(path / _DOCUMENTS, _OFFSET) if _DOCUMENTS in files else None
+        if verify:
+            _check_ids(path / "source.bin", source, vocabulary.source_size)
+            _check_ids(path / "target.bin", target, vocabulary.target_size)
+            _check_digests(path, files, "prepare the data again")
+        store = cls(path, vocabulary, source, target, fingerprint, None, documents, texts)
         return (
             replace(store, scores=store._read_scores()) if with_scores and (path / SCORES).exists() else store
         )
@@ -188,24 +213,33 @@ def own_entries(path: Path) -> set[str] | None:
     return {MANIFEST, SCORES, *files}
 
 
-def _write_columns(folder: Path, chunks: Iterable[Sequence[Pair]]) -> int:
-    count, ends = 0, dict.fromkeys(_COLUMNS, 0)
+def _write_columns(folder: Path, chunks: Iterable[Sequence[Pair]], names: list[str]) -> int:
+    count, ends = 0, dict.fromkeys(names, 0)
+    documents: list[int] = []
     with ExitStack() as stack:
-        values = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in _COLUMNS}
-        offsets = {name: stack.enter_context((folder / f"{name}.offsets").open("wb")) for name in _COLUMNS}
+        values = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in names}
+        offsets = {name: stack.enter_context((folder / f"{name}.offsets").open("wb")) for name in names}
         for file in offsets.values():
             file.write(np.zeros(1, _OFFSET).tobytes())
         for chunk in filter(None, chunks):
-            columns = zip(*((pair.source, pair.target, pair.text.encode()) for pair in chunk), strict=True)
-            for (name, dtype), rows in zip(_COLUMNS.items(), columns, strict=True):
-                values[name].write(np.fromiter(chain.from_iterable(rows), dtype).tobytes())
+            for name in names:
+                rows = [pair.text.encode() if name == "text" else getattr(pair, name) for pair in chunk]
+                values[name].write(np.fromiter(chain.from_iterable(rows), _COLUMNS[name]).tobytes())
                 row_ends = ends[name] + np.cumsum([len(row) for row in rows])
                 offsets[name].write(row_ends.astype(_OFFSET).tobytes())
                 ends[name] = int(row_ends[-1])
+            documents += [index for index, pair in enumerate(chunk, count) if pair.opens_document]
             count += len(chunk)
     if count == 0:
         raise ValueError("a store needs at least one pair")
+    if documents:
+        np.array([0, *filter(None, documents), count], _OFFSET).tofile(folder / _DOCUMENTS)
     return count
+
+
+def _check_ids(file: Path, side: Sentences, size: int) -> None:
+    if side.tokens.min(initial=0) < 0 or side.tokens.max(initial=0) >= size:
+        raise ValueError(f"{file} holds ids outside its vocabulary of {size}")
 
 
 def _read_column(folder: Path, name: str, count: int) -> Sentences:
@@ -237,8 +271,8 @@ def _check_digests(folder: Path, files: dict[str, str], advice: str) -> None:
 
 
 def _fingerprint(files: dict[str, str]) -> str:
-    ids = ("source.offsets", "source.bin", "target.offsets", "target.bin")
-    return hashlib.sha256(b"".join(bytes.fromhex(files[name]) for name in ids)).hexdigest()
+    ids = ("source.offsets", "source.bin", "target.offsets", "target.bin", _DOCUMENTS)
+    return hashlib.sha256(b"".join(bytes.fromhex(files.get(name, "")) for name in ids)).hexdigest()
 
 
 def _write_json(file: Path, **fields: object) -> None:

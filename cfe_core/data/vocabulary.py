@@ -160,6 +160,11 @@ class Vocabulary:
         return self.source.pieces is self.target.pieces
 
     @property
+    def languages(self) -> tuple[str | None, str | None]:
+        """Of the sources and of the targets, where they were named."""
+        return self.tokenizer.init_kwargs.get("src_lang"), self.tokenizer.init_kwargs.get("tgt_lang")
+
+    @property
     def pad_id(self) -> int:
         return self.tokenizer.pad_token_id
 

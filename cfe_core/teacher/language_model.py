@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokeni
 from cfe_core import cross_entropy, linear_cross_entropy
 from cfe_core.data.by_length import batches_by_length
 from cfe_core.data.pretrained import load_config, load_model, load_tokenizer
+from cfe_core.data.prompts import opening_id
 from cfe_core.data.splitting import Span, Splitter
 from cfe_core.devices import default_device, fastest_dtype
 from cfe_core.hf.plain import is_plain
@@ -35,7 +36,7 @@ class Teacher:
         self.model, self.name = model.eval(), name
         self.splitter = Splitter(tokenizer)
         # The first token needs something to be predicted from, also where the tokenizer adds nothing.
-        self.start_id = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+        self.start_id = opening_id(tokenizer)
         if self.start_id is None:
             raise ValueError(f"the tokenizer of {name} has neither a start nor an end token")
         has_newline = tokenizer.decode(self.splitter.ids(["a\n"])[0]).endswith("\n")

@@ -14,6 +14,7 @@ WINDOW = 32_768  # sentences tokenized and sorted by length at a time
 
 def score(store: Store, teacher: Teacher) -> Store:
     """Score every target, save the scores in the store, and return the store with them."""
+    store.require_pairs("`cfe score`")
     _check_lengths(store, teacher)
     # What comes before the text, such as a language tag, stays at +inf: out of the hinge.
     nll = np.full(len(store.target.tokens), np.inf, np.float32)

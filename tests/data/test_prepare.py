@@ -143,3 +143,33 @@ def test_a_small_vocabulary_keeps_every_character_of_its_text(tmp_path):
         files[:1], files[1:], tmp_path / "out", vocab_size=120, keep=Filter(max_length=9999)
     ).store
     assert store.vocabulary.decode(store.target[i].tolist() for i in range(len(store))) == lines
+
+
+def test_documents_survive_dropped_lines_and_end_with_their_file(lossless, tmp_path):
+    (source,), (target,) = files(tmp_path, ["", "b", "c", "", "e"], list("ABCDE"))
+    names = write_lines(tmp_path / "names", list("xxxyx"))
+    options = {"tokenizer": lossless, "documents": [names] * 2}
+    store = prepare([source] * 2, [target] * 2, tmp_path / "data", **options).store
+    assert [store.text(i) for i in range(len(store))] == list("BCEBCE")
+    assert (
+        list(np.fromfile(store.path / "documents.offsets", "<i8")) == list(store.documents) == [0, 2, 3, 5, 6]
+    )
+    bare = prepare([source] * 2, [target] * 2, tmp_path / "bare", tokenizer=lossless).store
+    assert (bare.documents, bare.fingerprint == store.fingerprint) == (None, False)
+
+
+def test_plain_text_has_no_length_limit_and_documents_join_its_lines(lossless, tmp_path):
+    lines = ["#" * 2000, "", "b </s>", "c"]
+    text, names = write_lines(tmp_path / "text", lines), write_lines(tmp_path / "names", list("xyzz"))
+    for documents, expected in [([], [lines[0], *lines[2:]]), ([names], [lines[0], "b </s>\nc"])]:
+        prepared = prepare([], [], tmp_path / "data", texts=[text], documents=documents, tokenizer=lossless)
+        assert prepared.store.vocabulary.decode(ids.tolist() for ids in prepared.store.target) == expected
+        assert (prepared.store.kind, prepared.dropped) == ("text", {"empty": 1})
+
+
+def test_a_vocabulary_is_learnt_from_long_texts(tmp_path):
+    text = write_lines(tmp_path / "text", [" ".join(ENGLISH)])
+    assert (
+        "▁the"
+        in prepare([], [], tmp_path / "data", texts=[text], vocab_size=100).store.vocabulary.target.pieces
+    )

@@ -32,7 +32,7 @@ def store(vocabulary, tmp_path):
 def test_a_copy_holds_what_was_written(store, vocabulary, tmp_path):
     copy = Store.open(shutil.copytree(store.path, tmp_path / "elsewhere"))
     shutil.rmtree(store.path)
-    assert [(list(copy.source[i]), list(copy.target[i]), copy.text(i)) for i in range(len(copy))] == PAIRS
+    assert [Pair(list(copy.source[i]), list(copy.target[i]), copy.text(i)) for i in range(len(copy))] == PAIRS
     assert (list(copy.target.lengths), list(copy.target[-1])) == ([2, 4, 2], [12, 3])
     assert (copy.scores.teacher, list(copy.scores.nll), list(copy.scores.starts)) == (
         "teacher",
