@@ -18,6 +18,7 @@ from cfe_core.devices import default_device
 from cfe_core.ops.loss import linear_cross_entropy
 from cfe_core.packed import IGNORE, PackedPairs
 from cfe_core.teacher.language_model import Teacher
+from cfe_core.train.feeds import Epochs
 from cfe_core.train.loop import fit
 from cfe_core.train.recipe import Recipe
 from cfe_core.train.run import Run
@@ -40,7 +41,13 @@ def train_teacher(texts: Sequence[str], vocabulary: Vocabulary, recipe: Recipe, 
     sentences = Sentences(np.concatenate(rows), np.cumsum([0, *map(len, rows)]))
     data = Batches(sentences, sentences, recipe.batch_tokens, teacher.start_id)
     recipe = dataclasses.replace(recipe, cuda_graph=False)  # the stock Llama takes padded batches
-    fit(Step(model, recipe, _next_token_loss), data, None, Run(out, recipe, {}), model.save_pretrained)
+    fit(
+        Step(model, recipe, _next_token_loss),
+        Epochs(data, recipe),
+        None,
+        Run(out, recipe, {}),
+        model.save_pretrained,
+    )
     model.eval()
     return teacher
 

@@ -1,6 +1,37 @@
 """Training: recipes, the step, the loop, and the run's folder."""
 
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from cfe_core.train.causal import train_causal
 from cfe_core.train.recipe import Recipe
-from cfe_core.train.translation import train
+from cfe_core.train.run import Position
+from cfe_core.train.translation import train_translator
 
 __all__ = ["Recipe", "train"]
+
+
+def train(
+    recipe: Recipe,
+    data: str | Path | Mapping[str, str | Path] | Sequence[tuple[str | None, str | Path]],
+    out: str | Path,
+    *,
+    valid: str | Path | None = None,
+    init: str | Path | None = None,
+) -> Position:
+    """Trains a new model, or `init`, into the folder `out`. Called again, it resumes.
+
+    A recipe with stages takes its data by name. Data without one is called `pairs` or `text`, as it is.
+    """
+    recipe.check_all_apply()
+    if isinstance(data, str | Path):
+        data = [(None, data)]
+    named = list(data.items() if isinstance(data, Mapping) else data)
+    if recipe.stages:
+        return train_causal(recipe, named, out, valid, init)
+    if len(named) != 1:
+        raise ValueError(
+            f"a recipe without stages takes one --data; got {len(named)}: "
+            "give all the files to one `cfe prepare`"
+        )
+    return train_translator(recipe, named[0][1], out, valid, init)

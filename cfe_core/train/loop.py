@@ -4,35 +4,33 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from cfe_core.data.batches import Batches
 from cfe_core.progress import progress
+from cfe_core.train.feeds import Feed, HeldOut
 from cfe_core.train.recipe import Recipe
 from cfe_core.train.run import Position, Run
 from cfe_core.train.step import Step
 
 
-def fit(
-    step: Step, data: Batches, valid: Batches | None, run: Run, export: Callable[[Path], None]
-) -> Position:
+def fit(step: Step, data: Feed, valid: HeldOut | None, run: Run, export: Callable[[Path], None]) -> Position:
     """Trains from where `run` stands until the recipe says stop. `export` writes the model's folder."""
     recipe, at, meter = step.recipe, run.start(step), _Meter()
-    with progress("train", _planned_steps(recipe, data), done=at.step) as bar:
+    planned = min(filter(None, (recipe.max_steps, data.steps)), default=None)
+    with progress("train", planned, done=at.step) as bar:
         if at.step:
-            bar.print(
-                f"{run.path} {'has ended at' if _finished(recipe, at) else 'resumes from'} step {at.step:,}"
-            )
-        for pairs in _steps(recipe, data, at):
-            tokens = sum(map(data.labels_in, pairs))
-            meter.add(step((data.load(x, step.device) for x in pairs), tokens, at.step), tokens)
+            state = "has ended at" if _finished(recipe, data, at) else "resumes from"
+            bar.print(f"{run.path} {state} step {at.step:,}")
+        for batches in _steps(recipe, data, at):
+            tokens = sum(map(data.labels_in, batches))
+            meter.add(step((data.load(x, step.device) for x in batches), tokens, at.step), tokens)
             bar.advance(tokens=tokens)
 
             scheduled = _due(at.step, recipe.valid_every) if recipe.valid_every else at.batch == 0
-            milestone = scheduled or _finished(recipe, at)
+            milestone = scheduled or _finished(recipe, data, at)
             saving = milestone or _due(at.step, recipe.save_every)
             if not (saving or at.step == 1 or _due(at.step, recipe.log_every)):
                 continue
@@ -43,44 +41,32 @@ def fit(
             elif milestone:
                 line["valid_loss"] = loss = _validate(step, valid, at, scheduled)
                 bar.print(f"step {at.step:,}: validation loss {loss:.4f}, best at step {at.best_step:,}")
-            run.log({"step": at.step, "epoch": at.epoch + (at.batch > 0), **line})
+            run.log({"step": at.step, **data.place(at.epoch - (at.batch == 0)), **line})
             if saving:
                 run.save(step, at, export)
             meter = _Meter()
     return at
 
 
-def _steps(recipe: Recipe, data: Batches, at: Position) -> Iterator[list[np.ndarray]]:
+def _steps(recipe: Recipe, data: Feed, at: Position) -> Iterator[list[Any]]:
     """The batches of each step to come. `at` already counts the step that is yielded."""
-    epoch: list[np.ndarray] = []
-    while not _finished(recipe, at):
-        if at.batch == 0 or not epoch:
-            epoch = data.epoch((recipe.seed, at.epoch))
-        pairs = epoch[at.batch : at.batch + recipe.accumulate]
-        at.step, at.batch = at.step + 1, at.batch + len(pairs)
-        if at.batch == len(epoch):
-            at.epoch, at.batch = at.epoch + 1, 0
-        yield pairs
+    while not _finished(recipe, data, at):
+        batches, are_last = data.take(at.epoch, at.batch)
+        at.step += 1
+        at.epoch, at.batch = (at.epoch + 1, 0) if are_last else (at.epoch, at.batch + len(batches))
+        yield batches
 
 
 def _due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
-def _finished(recipe: Recipe, at: Position) -> bool:
+def _finished(recipe: Recipe, data: Feed, at: Position) -> bool:
     out_of_patience = 0 < recipe.patience <= at.stale and at.epoch >= recipe.min_epochs
-    return 0 < recipe.max_steps <= at.step or 0 < recipe.max_epochs <= at.epoch or out_of_patience
+    return 0 < recipe.max_steps <= at.step or 0 < data.laps <= at.epoch or out_of_patience
 
 
-def _planned_steps(recipe: Recipe, data: Batches) -> int | None:
-    """The most steps that the run can take; for epochs, an estimate from the first."""
-    by_epochs = recipe.max_epochs and recipe.max_epochs * -(
-        -len(data.epoch((recipe.seed, 0))) // recipe.accumulate
-    )
-    return min(filter(None, (recipe.max_steps, by_epochs)), default=None)
-
-
-def _validate(step: Step, valid: Batches, at: Position, scheduled: bool) -> float:
+def _validate(step: Step, valid: HeldOut, at: Position, scheduled: bool) -> float:
     epoch = valid.epoch()
     loss = step.evaluate((valid.load(x, step.device) for x in epoch), sum(map(valid.labels_in, epoch)))
     if loss < at.best_loss:

@@ -1,4 +1,4 @@
-"""The translation model that a run starts from."""
+"""The encoder-decoder that a run starts from."""
 
 from pathlib import Path
 from typing import Any
@@ -71,12 +71,16 @@ def saved_model(name_or_path: str | Path, recipe: Recipe) -> Any:
     return model
 
 
+def set_search(config: GenerationConfig, recipe: Recipe) -> None:
+    config.num_beams = recipe.beam
+    config.length_penalty = float(recipe.length_penalty) if recipe.beam > 1 else None
+    config.early_stopping = True if recipe.beam > 1 else None
+
+
 def set_decoding(model: Any, recipe: Recipe, vocabulary: Vocabulary, longest_target: int) -> None:
     """Makes plain `generate` on the saved model decode as the recipe says, into the data's language."""
-    config, beams = model.generation_config, recipe.beam > 1
-    config.num_beams = recipe.beam
-    config.length_penalty = float(recipe.length_penalty) if beams else None
-    config.early_stopping = True if beams else None
+    config = model.generation_config
+    set_search(config, recipe)
     # Without a length, `generate` stops at 20 tokens.
     config.max_length = min(max(config.max_length or 0, 2 * longest_target, 128), longest_sentence(model))
     if config.forced_eos_token_id != vocabulary.eos_id:

@@ -1,27 +1,33 @@
-"""A recipe: every setting of a run, as flat keys in a TOML file."""
+"""A recipe: every setting of a run, from a TOML file."""
 
 import dataclasses
-import difflib
 import math
-import tomllib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self
 
-SHIPPED = Path(__file__).with_name("recipes")
+from cfe_core.data.prompts import Prompts
+from cfe_core.data.rows import Concat
+from cfe_core.train.settings import Table, check_keys, check_value, merged, parse_setting, read
+from cfe_core.train.stages import Stage, scheduled_stages
+
 # A run may be resumed with other values of these.
 ADJUSTABLE = (
     *("max_steps", "max_epochs", "min_epochs", "patience"),
     *("log_every", "save_every", "beam", "length_penalty", "cuda_graph"),
+    *("activation_checkpointing", "compile", "pipeline_parallel", "tensor_parallel", "shards"),
 )
-
-_POSITIVE = (
-    *("width", "layers", "heads", "feed_forward", "positions"),
-    *("learning_rate", "batch_tokens", "accumulate", "log_every", "beam"),
+# Keys that mean something to one kind of model only.
+_FOR_ENCODER_DECODERS = (
+    *("objective", "margin", "hinge", "activation_dropout", "decay_steps", "batch_tokens"),
+    *("max_epochs", "min_epochs", "patience"),
 )
-_SHARES = ("dropout", "attention_dropout", "activation_dropout", "label_smoothing", "beta1", "beta2")
-_SIGNED = ("margin", "length_penalty")
+_FOR_CAUSAL_MODELS = (
+    *("key_value_heads", "tied_embeddings", "data", "row_length", "batch_rows", "concat", "steps"),
+    *("final_learning_rate", "prompt", "context_prompt", "context_sentences"),
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,9 @@ class Recipe:
     heads: int = 8
     feed_forward: int = 2048
     positions: int = 1024
+    key_value_heads: int = 0  # 0: as many as `heads`
+    tied_embeddings: bool = False
+    needs_init: bool = False  # the recipe is for continuing a checkpoint
 
     dropout: float = 0.1
     attention_dropout: float = 0.0
@@ -57,7 +66,14 @@ class Recipe:
     accumulate: int = 1  # batches in a step
     precision: Literal["auto", "bfloat16", "float32"] = "auto"
     cuda_graph: bool = True
+    activation_checkpointing: bool = False
+    compile: bool = False  # each block
     seed: int = 1
+
+    # Ranks that these leave over are replicas.
+    pipeline_parallel: int = 1
+    tensor_parallel: int = 1
+    shards: int = 1  # FSDP's; 0: all that are left over
 
     max_steps: int = 0
     max_epochs: int = 0
@@ -71,72 +87,76 @@ class Recipe:
     beam: int = 6
     length_penalty: float = 0.6
 
+    # A recipe with stages trains a causal model; see `stages.py`.
+    stages: Table = field(default_factory=dict)
+    schedules: Table = field(default_factory=dict)  # lists of stages, by name
+    schedule: str = ""
+    data: Table = field(default_factory=dict)  # how each name of `--data` is read
+    row_length: int = 2048
+    batch_rows: int = 16
+    concat: Concat = "isolated"
+    steps: int = 0
+    final_learning_rate: float = 0.0
+    prompt: str = "Translate {source_lang} to {target_lang}: {source}\n"
+    context_prompt: str = "Translate {source} based on the contextual foundation: {context}.\n"
+    context_sentences: int = 1
+    stage_steps: Table = field(default_factory=dict)  # no setting: the trainer counts them in the data
+
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            if expected := _unmet(field.name, field.type, value := getattr(self, field.name)):
-                raise ValueError(f"the recipe's {field.name} must be {expected}; got {value!r}")
+        for key in dataclasses.fields(self):
+            check_value(key.name, key.type, getattr(self, key.name))
         if self.width % self.heads:
             raise ValueError(
                 f"the recipe's width ({self.width}) must be a multiple of its heads ({self.heads})"
             )
         if 0 < self.decay_steps <= self.warmup_steps:
             raise ValueError(f"the recipe's decay_steps must be 0 or over warmup_steps ({self.warmup_steps})")
+        if self.key_value_heads and self.heads % self.key_value_heads:
+            raise ValueError(
+                f"the recipe's heads ({self.heads}) must be a multiple of "
+                f"its key_value_heads ({self.key_value_heads})"
+            )
+        _ = self.scheduled, self.prompts  # each checks its own keys
+
+    @cached_property
+    def scheduled(self) -> list[Stage]:
+        """The stages in order; none for an encoder-decoder."""
+        return scheduled_stages(self)
+
+    @property
+    def prompts(self) -> Prompts:
+        return Prompts(self.prompt, self.context_prompt, self.context_sentences)
+
+    def check_all_apply(self) -> None:
+        """Refuse a setting that this recipe's kind of model would ignore."""
+        defaults = Recipe()
+        for key in _FOR_ENCODER_DECODERS if self.stages else _FOR_CAUSAL_MODELS:
+            if getattr(self, key) != getattr(defaults, key):
+                kind = (
+                    "with stages, for a causal model"
+                    if self.stages
+                    else "without stages, for an encoder-decoder"
+                )
+                raise ValueError(f"{key} does nothing in a recipe {kind}: leave it out")
 
     @classmethod
     def load(cls, name_or_path: str | Path, settings: Iterable[str] = (), **overrides: Any) -> Self:
         """A shipped recipe or a file, changed by `key=value` settings and then by `overrides`."""
-        values = _read(str(name_or_path), Path(), ()) | dict(map(_parse_setting, settings)) | overrides
-        keys = [field.name for field in dataclasses.fields(cls)]
-        for key in sorted(values.keys() - keys):
-            nearest = difflib.get_close_matches(key, keys, n=1, cutoff=0)[0]
-            raise ValueError(f"a recipe has no key {key!r}: the nearest is {nearest!r}")
+        values = merged(read(str(name_or_path)), *map(parse_setting, settings), overrides)
+        check_keys(
+            "a recipe", values, [key.name for key in dataclasses.fields(cls) if key.name != "stage_steps"]
+        )
         return cls(**values)
 
     def learning_rate_at(self, step: int) -> float:
         """For the step with this number, counted from 1."""
+        for stage in self.scheduled if self.stage_steps else ():
+            if step <= (steps := self.stage_steps.get(stage.name, 0)):
+                return stage.learning_rate_at(step, steps)
+            step -= steps
         if step <= self.warmup_steps:
             return self.learning_rate * step / self.warmup_steps
         if self.decay_steps:
             end = max(self.decay_steps, self.max_steps)
             return self.learning_rate * max((end - step) / (end - self.warmup_steps), 0.01)
         return self.learning_rate * math.sqrt(max(self.warmup_steps, 1) / step)
-
-
-def _unmet(name: str, kind: Any, value: Any) -> str | None:
-    """What a value should have been, if it is not."""
-    if choices := get_args(kind):
-        return None if value in choices else f"one of {', '.join(choices)}"
-    if kind is bool:
-        return None if type(value) is bool else "true or false"
-    if type(value) not in (int, kind) or not math.isfinite(value):
-        return "a whole number" if kind is int else "a number"
-    if name in _POSITIVE:
-        return None if value > 0 else "above 0"
-    if name in _SHARES:
-        return None if 0 <= value < 1 else "at least 0 and below 1"
-    return None if name in _SIGNED or value >= 0 else "at least 0"
-
-
-def _read(name: str, beside: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
-    shipped = {file.stem: file for file in SHIPPED.glob("*.toml")}
-    file = shipped.get(name, beside / name).resolve()
-    if not file.is_file():
-        raise ValueError(f"the recipe {name} is neither a file nor one of {', '.join(sorted(shipped))}")
-    if file in seen:
-        raise ValueError(f"the recipe {name} extends itself")
-    try:
-        values = tomllib.loads(file.read_text(encoding="utf-8-sig"))
-    except ValueError as error:
-        raise ValueError(f"the recipe {name} is not TOML in UTF-8: {error}") from error
-    parent = values.pop("extends", None)
-    return values if parent is None else _read(str(parent), file.parent, (*seen, file)) | values
-
-
-def _parse_setting(setting: str) -> tuple[str, Any]:
-    key, equals, text = (part.strip() for part in setting.partition("="))
-    if not equals:
-        raise ValueError(f"a setting is key=value; got {setting!r}")
-    try:
-        return key, tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        return key, text  # a word without quotes

@@ -1,4 +1,4 @@
-"""Training a translation model: from a recipe and prepared data to a run."""
+"""Training an encoder-decoder: from a recipe and prepared data to a run."""
 
 import zlib
 from pathlib import Path
@@ -9,10 +9,11 @@ import torch
 from cfe_core.data.batches import Batches
 from cfe_core.data.pretrained import model_folder
 from cfe_core.data.store import Store
-from cfe_core.data.vocabulary import Vocabulary
 from cfe_core.devices import default_device
 from cfe_core.hf import patch
 from cfe_core.hf.families import longest_sentence
+from cfe_core.train.feeds import Epochs
+from cfe_core.train.inputs import check_initial, check_same_tokenizer, check_start, identify
 from cfe_core.train.loop import fit
 from cfe_core.train.models import new_model, saved_model, set_decoding
 from cfe_core.train.recipe import Recipe
@@ -20,21 +21,17 @@ from cfe_core.train.run import Position, Run
 from cfe_core.train.step import Step
 
 
-def train(
-    recipe: Recipe,
-    data: str | Path,
-    out: str | Path,
-    *,
-    valid: str | Path | None = None,
-    init: str | Path | None = None,
+def train_translator(
+    recipe: Recipe, data: str | Path, out: str | Path, valid: str | Path | None, init: str | Path | None
 ) -> Position:
-    """Trains a new model, or `init`, into the folder `out`. Called again, it resumes."""
     store = Store.open(data, with_scores=recipe.objective == "cfe")
     held_out = None if valid is None else Store.open(valid, with_scores=False)
     vocabulary = store.vocabulary
     _check_inputs(recipe, store, held_out)
     model = None if init is None else _initial_model(model_folder(init), recipe, store)
-    run = Run(Path(out), recipe, _identify(store, held_out, model))
+    scores = None if store.scores is None else f"{zlib.crc32(store.scores.nll.data):08x}"
+    run = Run(Path(out), recipe, identify({"": store}, held_out, model) | {"teacher's scores": scores})
+    check_start(recipe, run, init)
 
     torch.manual_seed(recipe.seed)
     if run.resumes:
@@ -60,17 +57,17 @@ def train(
         vocabulary.save(folder)
 
     step = Step(model.to(default_device()), recipe)
-    return fit(step, batches(store), None if held_out is None else batches(held_out), run, export)
+    return fit(
+        step, Epochs(batches(store), recipe), None if held_out is None else batches(held_out), run, export
+    )
 
 
 def _check_inputs(recipe: Recipe, store: Store, held_out: Store | None) -> None:
     if recipe.objective == "cfe" and store.scores is None:
         raise ValueError(f"CFE needs a teacher's scores: run `cfe score {store.path} --teacher NAME` first")
-    if held_out is not None and held_out.vocabulary.fingerprint != store.vocabulary.fingerprint:
-        raise ValueError(
-            f"{held_out.path} and {store.path} have different tokenizers: "
-            f"prepare the validation data with --tokenizer {store.path}"
-        )
+    for pairs in filter(None, (store, held_out)):
+        pairs.require_pairs("an encoder-decoder")
+        check_same_tokenizer(pairs, store, "validation data")
     if not (recipe.max_steps or recipe.max_epochs or (recipe.patience and held_out is not None)):
         raise ValueError(
             "nothing would end this run: give --max-steps, or --valid for a recipe with patience"
@@ -79,24 +76,5 @@ def _check_inputs(recipe: Recipe, store: Store, held_out: Store | None) -> None:
 
 def _initial_model(init: str | Path, recipe: Recipe, store: Store) -> Any:
     model = saved_model(init, recipe)
-    languages = (store.vocabulary.tokenizer.init_kwargs.get(key) for key in ("src_lang", "tgt_lang"))
-    if Vocabulary.load(init, *languages).fingerprint != store.vocabulary.fingerprint:
-        raise ValueError(
-            f"{init} and {store.path} have different tokenizers: prepare the data with --tokenizer {init}"
-        )
-    store.vocabulary.check_fits(model)
+    check_initial(init, model, store)
     return model
-
-
-def _identify(store: Store, held_out: Store | None, initial: Any) -> dict[str, str | None]:
-    """The inputs by their content, so that they can move to another machine with the run."""
-    inputs = {
-        "data": store.fingerprint[:12],
-        "validation data": None if held_out is None else held_out.fingerprint[:12],
-        "teacher's scores": None if store.scores is None else f"{zlib.crc32(store.scores.nll.data):08x}",
-    }
-    if initial is not None:
-        # A sum, which neither the names nor the order of the weights can change.
-        checksum = sum(zlib.crc32(x.detach().numpy()) for x in initial.parameters() if x.requires_grad)
-        inputs["initial model"] = f"{checksum:x}"
-    return inputs

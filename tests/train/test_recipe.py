@@ -40,7 +40,7 @@ def test_a_bad_setting_is_named(setting, message):
 
 
 def test_an_unknown_recipe_lists_the_shipped_ones():
-    with pytest.raises(ValueError, match="neither a file nor one of base, base-cfe, tiny, tiny-cfe"):
+    with pytest.raises(ValueError, match=r"neither a file nor one of base, base-cfe, e3, .*, tiny, tiny-cfe"):
         Recipe.load("huge")
 
 

@@ -1,0 +1,107 @@
+"""Teaching a causal model to translate (E³): from a recipe with stages and named data to a run."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from cfe_core.data.pretrained import load_tokenizer, model_folder
+from cfe_core.data.prompts import opening_id
+from cfe_core.data.store import Store
+from cfe_core.devices import default_device
+from cfe_core.hf import patch
+from cfe_core.train.causal_models import (
+    causal_model,
+    generation_config,
+    llama_config,
+    opening_tokenizer,
+    saved_config,
+)
+from cfe_core.train.inputs import check_initial, check_same_tokenizer, check_start, identify
+from cfe_core.train.loop import fit
+from cfe_core.train.recipe import Recipe
+from cfe_core.train.run import Position, Run
+from cfe_core.train.schedule import Schedule
+from cfe_core.train.step import Step
+
+Named = Sequence[tuple[str | None, str | Path]]
+
+
+def train_causal(
+    recipe: Recipe, data: Named, out: str | Path, valid: str | Path | None, init: str | Path | None
+) -> Position:
+    # Billions of tokens take minutes to verify, and were verified when the run began.
+    stores = _open(data, verify=not (Path(out) / "last").exists())
+    held_out = None if valid is None else Store.open(valid, with_scores=False)
+    schedule = Schedule(recipe, stores)
+    first = next(iter(stores.values()))
+    for store in filter(None, (*stores.values(), held_out)):
+        check_same_tokenizer(store, first, "validation data" if store is held_out else "data")
+    validation = None if held_out is None else schedule.held_out(held_out)
+    recipe, vocabulary, prompts = (
+        replace(recipe, stage_steps=schedule.stage_steps),
+        first.vocabulary,
+        schedule.prompts,
+    )
+
+    start, model = None if init is None else model_folder(init), None
+    if start is not None:
+        config = saved_config(start, recipe)
+        _check_rows_fit(config, schedule)
+        model = causal_model(config, start)
+        check_initial(start, model, first)
+    tasks = ", ".join(" ".join(task) for task in prompts.tasks)
+    run = Run(Path(out), recipe, identify(stores, held_out, model) | {"languages": tasks})
+    check_start(recipe, run, init)
+
+    torch.manual_seed(recipe.seed)
+    if run.resumes:
+        start, model = run.last, None  # lets go of the initial weights before others are read
+        model = causal_model(saved_config(start, recipe), start)
+    tokenizer = opening_tokenizer(vocabulary) if start is None else load_tokenizer(start)
+    if model is None:
+        ids = {"bos_token_id": opening_id(tokenizer), "eos_token_id": vocabulary.eos_id}
+        model = causal_model(llama_config(recipe, vocabulary.target_size, **ids), None)
+    patch(model, label_smoothing=recipe.label_smoothing, smoothing=recipe.smoothing)
+    longest_target = max((rows.longest_target for rows in schedule.pair_rows), default=0)
+    model.generation_config = generation_config(recipe, vocabulary, longest_target)
+
+    def export(folder: Path) -> None:
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        prompts.save(folder)
+
+    print(*schedule.report(), sep="\n", file=sys.stderr)
+    return fit(Step(model.to(default_device()), recipe), schedule, validation, run, export)
+
+
+def _open(data: Named, verify: bool) -> dict[str, Store]:
+    stores: dict[str, Store] = {}
+    for name, path in data:
+        store = Store.open(path, with_scores=False, verify=verify)
+        name = name or store.kind
+        if name in stores:
+            raise ValueError(
+                f"{stores[name].path} and {path} are both called {name}: give each a name of its own, "
+                f"as in --data {name}-2={path}"
+            )
+        if (kind := name.partition("-")[0]) in ("pairs", "text") and kind != store.kind:
+            raise ValueError(
+                f"--data {name} must be {kind}, and {path} is {store.kind}: see `cfe prepare --help`"
+            )
+        stores[name] = store
+    return stores
+
+
+def _check_rows_fit(config: Any, schedule: Schedule) -> None:
+    """Now, and not days later when that stage begins."""
+    for stage in schedule.stages:
+        for key in ("max_position_embeddings", "sliding_window"):
+            if stage.row_length > (limit := getattr(config, key, None) or stage.row_length):
+                raise ValueError(
+                    f"the stage {stage.name} has rows of {stage.row_length:,} tokens, and the model's "
+                    f"{key} is {limit:,}: --set stages.{stage.name}.row_length={limit}"
+                )
