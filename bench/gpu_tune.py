@@ -23,7 +23,7 @@ from bench.workers import OUT_OF_TIME, Failure, Workers
 from cfe_core.devices import default_device, describe
 from cfe_kernels.triton.tiles import AttentionTile, Tiles, card
 
-ALL_SECONDS, PATIENCE_SECONDS = 420, 40
+ALL_SECONDS, PATIENCE_SECONDS = 400, 40
 CHECKING_SHARE = 0.65  # of a sweep's time; the rest is for timing
 NOISE = 1.02  # the present choice stays unless another is this much faster
 CHECKED_ROWS, TINY_ROWS, TINY_VOCABULARY = 300, 5, 150
@@ -157,7 +157,7 @@ def changed(tiles: Tiles, changes: Changes) -> Tiles:
 
 
 def measure(
-    sweep: Sweep, best: Tiles, workers: Workers, jobs: int, seconds: float, tiny: bool
+    sweep: Sweep, best: Tiles, workers: Workers, timer: Workers, jobs: int, seconds: float, tiny: bool
 ) -> list[list[Any]]:
     """Microseconds or a `Failure`, by candidate and case. Checks run side by side, and timings alone."""
     start, pairs = time.monotonic(), list(itertools.product(sweep.candidates, sweep.cases))
@@ -172,7 +172,7 @@ def measure(
     fit = [n for n, result in enumerate(results) if not isinstance(result, Failure)]
     # Slow checks take time from the later sweeps, which is better than leaving this one untimed.
     deadline = max(start + seconds, time.monotonic() + (1 - CHECKING_SHARE) * seconds)
-    times = workers.map(calls(cases.microseconds, fit, sweep.rows), 1, deadline, patience)
+    times = timer.map(calls(cases.microseconds, fit, sweep.rows), 1, deadline, patience)
     for n, result in zip(fit, times, strict=True):
         results[n] = result
     return [results[n : n + count] for n in range(0, len(results), count)]
@@ -215,10 +215,12 @@ def main() -> int:
     report: dict[str, Any] = {"device": describe(device), "torch": torch.__version__, "sweeps": {}}
     deadline = time.monotonic() + (math.inf if tiny else ALL_SECONDS)
     print(describe(device) + ": a rehearsal" * tiny)
+    timer = Workers()  # always the same process, so that no sweep pays for its imports
+    timer.map([cases.prepare_timing], 1, math.inf, 3 * PATIENCE_SECONDS)
     for number, name in enumerate(names):
         share = SWEEPS[name][0] / sum(SWEEPS[later][0] for later in names[number:])
-        sweep = SWEEPS[name][1](best, tiny)
-        results = measure(sweep, best, workers, options.jobs, share * (deadline - time.monotonic()), tiny)
+        sweep, seconds = SWEEPS[name][1](best, tiny), share * (deadline - time.monotonic())
+        results = measure(sweep, best, workers, timer, options.jobs, seconds, tiny)
         times = [[math.inf if isinstance(x, Failure) else x for x in row] for row in results]
         reasons = [x.reason for row in results for x in row if isinstance(x, Failure)]
         choice, wrong = sweep.decide(times), sum(x.startswith(ArithmeticError.__name__) for x in reasons)
@@ -242,6 +244,7 @@ def main() -> int:
         }
         (options.out / "gpu-tune.json").write_text(json.dumps(report, indent=1), encoding="utf-8")
     workers.close()
+    timer.close()
 
     complete = len(names) == len(SWEEPS) and not troubled and not tiny
     row = table_row(10 * major + minor, best._replace(measured=best.measured or complete))

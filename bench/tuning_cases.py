@@ -5,6 +5,7 @@ tests the very kernel that is then timed on many.
 """
 
 import functools
+import importlib
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -155,6 +156,10 @@ def check(choice: tiles.Tiles, case: Case, rows: int) -> float:
     return error
 
 
+def prepare_timing() -> None:
+    importlib.import_module("bench.launching")
+
+
 def microseconds(choice: tiles.Tiles, case: Case, rows: int) -> float:
     """The median time of the work, replayed as a graph so that launching it costs nothing."""
     with _using(choice):
@@ -163,7 +168,7 @@ def microseconds(choice: tiles.Tiles, case: Case, rows: int) -> float:
             start = time.perf_counter()
             work()
             return 1e6 * (time.perf_counter() - start)
-        from bench.launching import replayed  # it loads transformers, which the other workers are spared
+        from bench.launching import replayed  # it loads transformers, which the checking processes are spared
 
         replay = replayed(work, CALLS)
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(ROUNDS + 1)]

@@ -83,7 +83,8 @@ def test_only_candidates_that_pass_their_check_are_timed():
             return [float(call.args[0].row_warps) for call in calls]
 
     sweep = gpu_tune.fastest({"row_warps": 1}, [{"row_warps": 2}], [None], 0, tiny=False)
-    assert gpu_tune.measure(sweep, PRESENT, Checked(), 16, 10, tiny=False) == [[Failure("wrong")], [2.0]]
+    results = gpu_tune.measure(sweep, PRESENT, Checked(), Checked(), 16, 10, tiny=False)
+    assert results == [[Failure("wrong")], [2.0]]
 
 
 def test_workers_go_on_past_an_error_a_crash_and_a_hang():
