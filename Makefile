@@ -3,12 +3,24 @@ OUT ?= results
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo install test lint bench gpu-check gpu-tune gpu-peers
+CUDA_12 := $(CURDIR)/.cuda/bin/nvcc
+WITH_NVCC := if test -x "$(CUDA_12)"; then export CUDACXX="$${CUDACXX:-$(CUDA_12)}"; fi;
+NATIVE := CFE_CUDA_MODULE="$$(ls "$(CURDIR)"/build/native/_native*.so 2>/dev/null)"
+# Not empty if a card is older than sm_75, which CUDA 13 and torch's default build have dropped.
+OLD_CARD = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -E '^([56]\.|7\.[0-2])')
+OLD_CARD_INDEX ?= https://download.pytorch.org/whl/cu126
+
+.PHONY: demo install cuda-12 test lint bench roofline gpu-kernels gpu-check gpu-sanitize gpu-tune gpu-peers
 
 demo: $(READY)
 	$(BIN)/cfe demo
 
 install: $(READY)
+
+# A compiler for the 1080 Ti, in .cuda. Later installs use it, and so do the tests.
+cuda-12:
+	test -x "$(CUDA_12)" || micromamba create --quiet --yes --prefix "$(CURDIR)/.cuda" --channel conda-forge \
+		cuda-version=12.9 cuda-nvcc-impl cuda-cudart-dev cuda-cudart-static cuda-cuobjdump cuda-nvdisasm
 
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
@@ -22,9 +34,28 @@ bench: $(READY)
 	mkdir -p "$(OUT)"
 	$(BIN)/pytest bench --benchmark-quiet --benchmark-json="$(OUT)/bench.json" $(ARGS)
 
+roofline: $(READY)
+	$(BIN)/python -m bench.roofline $(ARGS)
+
+# The CUDA kernels in build/native, without an install. It needs cmake, nvcc and PYTHON's nanobind.
+gpu-kernels:
+	$(WITH_NVCC) cmake -S . -B build/native -DCMAKE_BUILD_TYPE=Release --log-level=WARNING \
+		-DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')"
+	cmake --build build/native --parallel
+
 # Installs nothing: it runs the checkout on the torch, transformers and pytest that PYTHON has.
 gpu-check:
-	$(PYTHON) bench/gpu_check.py --out "$(OUT)" $(ARGS)
+	-$(MAKE) --no-print-directory gpu-kernels
+	$(NATIVE) $(PYTHON) bench/gpu_check.py --out "$(OUT)" $(ARGS)
+
+# Likewise: the CUDA kernels under compute-sanitizer, for which each tensor must be its own allocation.
+gpu-sanitize: gpu-kernels
+	for tool in memcheck racecheck synccheck; do \
+		$(NATIVE) CFE_BACKEND=cuda CFE_TEST_DEVICE=cuda PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+		compute-sanitizer --tool $$tool --kernel-name kns=cfe --error-exitcode 1 \
+		$(PYTHON) -m pytest -q tests/kernels/test_cuda_paths.py tests/kernels/test_efficient.py tests/ops/test_norm.py \
+		-k "not cannot_work and not more_segments" || exit 1; \
+	done
 
 # Likewise. Prints this card's row for the table of tiles.
 gpu-tune:
@@ -37,5 +68,7 @@ gpu-peers:
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(if $(OLD_CARD),$(BIN)/pip install --quiet --constraint constraints.txt --index-url $(OLD_CARD_INDEX) torch)
+	$(if $(OLD_CARD),test -n "$$CUDACXX" || ! command -v micromamba >/dev/null || $(MAKE) cuda-12)
+	$(WITH_NVCC) $(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@

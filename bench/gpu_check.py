@@ -30,6 +30,13 @@ TESTS = {
     "models": ["tests/hf"],
     "trainer": ["tests/train/test_step.py", "tests/train/test_train.py"],
 }
+# On the CUDA back end, whatever the card would choose. Nothing compiles, so three processes are enough.
+CUDA_TESTS = {
+    "cuda-ops": ["tests/ops"],
+    "cuda-paths": ["tests/kernels/test_cuda_paths.py", "tests/kernels/test_efficient.py"],
+    "cuda-models": ["tests/hf/test_patch.py", "tests/train/test_step.py", "tests/train/test_graphs.py"],
+}
+TESTS |= CUDA_TESTS
 ATTENTION = "(3584 and graph) or causal-3584 or (causal-16384-8x8x64 and graph)"
 # Each one's seconds and arguments, the most wanted first.
 BENCHMARKS = {
@@ -39,8 +46,9 @@ BENCHMARKS = {
     "loss-speed": (120, ["bench/test_loss.py", "-k", "cfe_loss or workspace"]),
     "head-speed": (60, ["bench/test_loss.py", "-k", "4096x512x or 4096x4096x", "--no-compile"]),
 }
-# These compile for minutes, so they run only when they are asked for.
+# These take minutes, so they run only when they are asked for.
 ON_REQUEST = {
+    "roofline": (450, ["bench/test_roofline.py", "-k", "measurement"]),
     "attention-all": (450, ["bench/test_attention.py", "--without=autotuned"]),
     "attention-flex": (450, ["bench/test_attention.py", "-k", "3584"]),
     "assembly-unpadded": (450, ["bench/test_step.py", "-k", "padding", "--without=whole"]),
@@ -51,14 +59,15 @@ TABLE_MARK = "Medians, and each over ours."
 
 
 class Job:
-    def __init__(self, arguments: list[str], seconds: float, device: str) -> None:
+    def __init__(self, arguments: list[str], seconds: float, device: str, cuda: bool = False) -> None:
         path = os.pathsep.join(str(ROOT / folder) for folder in (".", "kernels", ".peers"))
+        backend = {"CFE_BACKEND": "cuda"} if cuda else {}
         self._output = tempfile.TemporaryFile("w+", encoding="utf-8")  # noqa: SIM115
         self._deadline = time.monotonic() + seconds
         self._process = subprocess.Popen(
             [sys.executable, "-m", "pytest", "-q", "--tb=short", "--disable-warnings", *arguments],
             cwd=ROOT,
-            env=os.environ | {"PYTHONPATH": path, "CFE_TEST_DEVICE": device, "PYTHONUTF8": "1"},
+            env=os.environ | {"PYTHONPATH": path, "CFE_TEST_DEVICE": device, "PYTHONUTF8": "1"} | backend,
             stdout=self._output,
             stderr=subprocess.STDOUT,
         )
@@ -93,10 +102,15 @@ def main() -> int:
     if device == "cpu" and not options.rehearse:
         parser.error("torch sees no GPU")
     parts, out = options.part or [*TESTS, *BENCHMARKS], options.out.resolve()
+    if not (options.part or (device == "cuda" and os.environ.get("CFE_CUDA_MODULE"))):
+        print("The CUDA back end's tests are left out: they need a GPU and `make gpu-kernels`.")
+        parts = [name for name in parts if name not in CUDA_TESTS]
     out.mkdir(parents=True, exist_ok=True)
 
     deadline = time.monotonic() + (math.inf if options.part else ALL_SECONDS)
-    jobs = {name: Job(TESTS[name], TEST_SECONDS, device) for name in parts if name in TESTS}
+    jobs = {
+        name: Job(TESTS[name], TEST_SECONDS, device, name in CUDA_TESTS) for name in parts if name in TESTS
+    }
     results = {name: job.finish() for name, job in jobs.items()}
     for name in (name for name in parts if name not in TESTS):
         seconds, arguments = (BENCHMARKS | ON_REQUEST)[name]

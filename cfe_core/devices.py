@@ -2,22 +2,45 @@
 
 import torch
 
+from cfe_kernels import cards
+
+# What `base-cfe` with 32,000 tokens takes, from `bench.roofline`'s count.
+_KEPT_BYTES = 1 << 30  # the weights, their gradients' sums and two moments
+_GRADIENT_BYTES = 320 << 20
+_TOKEN_BYTES = {torch.float32: 480 << 10, torch.bfloat16: 290 << 10}
+_USABLE = 0.85  # of a card's memory; CUDA itself and the allocator's gaps take the rest
+
 
 def default_device() -> torch.device:
     """The current GPU if there is one, else the CPU."""
-    if torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    device = torch.device("cuda", torch.cuda.current_device())
+    built = [int(x[3:]) for x in torch.cuda.get_arch_list() if x.startswith("sm_") and x[3:].isdigit()]
+    if built and cards.architecture(device) < min(built):
+        raise ValueError(
+            f"torch {torch.__version__} has no code for the {describe(device)}: install a cu126 build of it "
+            "(docs/cards.md has the command), or set CUDA_VISIBLE_DEVICES= to use the CPU"
+        )
+    return device
 
 
 def fastest_dtype(device: torch.device) -> torch.dtype:
     """bfloat16 where the hardware multiplies in it, else float32. float16 is never safe by default."""
     if device.type == "cuda":
-        native = torch.cuda.get_device_capability(device) >= (8, 0)
-    else:
-        features = torch.cpu.get_capabilities()
-        native = any(features.get(name, False) for name in ("avx512_bf16", "amx_bf16"))
+        return cards.profile(device).precision
+    features = torch.cpu.get_capabilities()
+    native = any(features.get(name, False) for name in ("avx512_bf16", "amx_bf16"))
     return torch.bfloat16 if native else torch.float32
+
+
+def largest_batch(card: cards.Profile) -> int:
+    """The `batch_tokens` up to which `base-cfe` should fit.
+
+    A step's memory counts twice: the graphs keep theirs while a batch of a new shape runs beside them.
+    """
+    step = (_USABLE * card.memory - _KEPT_BYTES) / 2 - _GRADIENT_BYTES - card.workspace
+    return max(int(step / _TOKEN_BYTES[card.precision]) // 512 * 512, 0)
 
 
 def describe(device: torch.device) -> str:

@@ -2,6 +2,7 @@
 
 CFE_TEST_DEVICE=cuda                      on a GPU
 CFE_BACKEND=triton TRITON_INTERPRET=1     Triton's kernels on the CPU; see kernels/test_triton.py
+CFE_BACKEND=cuda CFE_CUDA_MODULE=...      the CUDA kernels on the CPU; see kernels/test_cuda.py
 """
 
 import os
@@ -10,7 +11,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+from tests.oracle import INTERPRETED
 
 settings.register_profile(
     "seeded",
@@ -22,7 +23,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-if INTERPRETED:
+if os.environ.get("TRITON_INTERPRET") == "1":
     from tests.kernels.interpreter import mend_bfloat16
 
     mend_bfloat16()

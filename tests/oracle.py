@@ -13,7 +13,7 @@ import cfe_kernels
 DEVICE = torch.device(os.environ.get("CFE_TEST_DEVICE", "cpu"))
 KERNELS = cfe_kernels.backend(torch.empty(0, device=DEVICE))
 ON_HOST = KERNELS.on_host(torch.empty(0, device=DEVICE))
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+INTERPRETED = DEVICE.type == "cpu" and not ON_HOST  # a GPU's kernels, run on the CPU
 DTYPES = [torch.float32, torch.bfloat16, torch.float16] + [torch.float64] * (not INTERPRETED)
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dtype).removeprefix("torch."))
 

@@ -7,7 +7,8 @@ import typer
 
 import cfe_kernels
 from cfe_core import selfcheck
-from cfe_core.devices import default_device, describe, fastest_dtype
+from cfe_core.devices import default_device, describe, fastest_dtype, largest_batch
+from cfe_kernels import cards, compiled
 
 
 def info(
@@ -23,6 +24,13 @@ def info(
         "back end": f"{choice.name}, since {choice.reason}",
         "precision": str(fastest_dtype(device)).removeprefix("torch."),
     }
+    if device.type == "cuda":
+        card = cards.profile(device)
+        rows["profile"] = (
+            f"the {card.name}'s: {card.workspace >> 20:,} MiB for logits, "
+            f"and room for base-cfe batches of about {largest_batch(card):,} tokens"
+        )
+    rows["CUDA kernels"] = compiled.describe()
     for package in ("cfe-core", "torch", "triton", "transformers"):
         rows[package] = next(
             (found.version for found in metadata.distributions(name=package)), "not installed"

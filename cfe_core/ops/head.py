@@ -54,7 +54,7 @@ class Head:
         self.device, self.on_host = weight.device, kernels.on_host(weight)
         weight = weight.to(dtype).contiguous()
         self.weight, self.bias = weight, None if bias is None else bias.contiguous()
-        self.most_rows = kernels.chunk_rows(self.vocabulary, dtype)
+        self.most_rows = kernels.chunk_rows(self.vocabulary, dtype, self.device)
         self.in_epilogue = kernels.has_exp_product(weight)
         self._workspace = weight.new_empty(0, self.vocabulary)
         self._means: tuple[Tensor, Tensor | float] | None = None

@@ -8,7 +8,7 @@ from torch import Tensor
 from cfe_core.ops.checks import check_finite, check_share, check_tensor, refuse_double_backward
 from cfe_core.ops.dropout import draw_seed
 from cfe_kernels import backend
-from cfe_kernels.precision import wide
+from cfe_kernels.norm_results import norm_results
 
 
 def residual_layer_norm(
@@ -101,15 +101,8 @@ def _norm(
 
 @_norm.register_fake
 def _(x: Tensor, residual: Tensor, *others: Any) -> tuple[Tensor, ...]:
-    (rows, width), (seed, _, want_out, operand_rows) = residual.shape, others[-4:]
-    dtype = torch.promote_types(x.dtype, residual.dtype)
-    return (
-        x.new_empty(rows if want_out else 0, width, dtype=dtype),
-        x.new_empty(operand_rows, width),
-        x.new_empty(rows, width, dtype=dtype),
-        *(x.new_empty(rows, dtype=wide(dtype)) for _ in range(2)),
-        x.new_empty(0 if seed is None else rows, width, dtype=torch.uint8),
-    )
+    seed, _, want_out, operand_rows = others[-4:]
+    return norm_results(x, residual, seed, want_out, operand_rows)
 
 
 @torch.library.custom_op("cfe::residual_layer_norm_backward", mutates_args=())

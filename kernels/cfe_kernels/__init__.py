@@ -7,12 +7,15 @@ import functools
 import importlib
 import importlib.util
 import os
+import warnings
 from types import ModuleType
 from typing import NamedTuple
 
 import torch
 
-BACKENDS = ("portable", "triton")
+from cfe_kernels import cards, compiled
+
+BACKENDS = ("portable", "triton", "cuda")
 
 
 class Choice(NamedTuple):
@@ -35,12 +38,18 @@ def choose(device: torch.device, dtype: torch.dtype = torch.float32) -> Choice:
 def _best_for(device: torch.device) -> Choice:
     if device.type != "cuda" or torch.version.hip:
         return Choice("portable", "the device is not an NVIDIA GPU")
-    major, minor = torch.cuda.get_device_capability(device)
-    if major < 8:
-        return Choice("portable", f"Triton needs sm_80 or newer, and this card is sm_{major}{minor}")
-    if importlib.util.find_spec("triton") is None:
-        return Choice("portable", "Triton is not installed")
-    return Choice("triton", f"the card is sm_{major}{minor}")
+    architecture = cards.architecture(device)
+    if architecture < 80:
+        no_triton = f"Triton needs sm_80 or newer, this card is sm_{architecture}"
+    elif importlib.util.find_spec("triton") is None:
+        no_triton = "Triton is not installed"
+    else:
+        return Choice("triton", f"the card is sm_{architecture}")
+    if (lack := compiled.lack(architecture)) is None:
+        return Choice("cuda", f"{no_triton}, and the CUDA kernels are built")
+    reason = f"{no_triton}, and {lack}"
+    warnings.warn(f"cfe-core runs unfused, since {reason}: {compiled.REMEDY}", stacklevel=2)
+    return Choice("portable", reason)
 
 
 def backend(like: torch.Tensor) -> ModuleType:

@@ -30,6 +30,15 @@ class AttentionCall(NamedTuple):
             return joined[0].split_with_sizes([self.heads, key_heads, key_heads], 1)
         return (joined[0], *joined[1].chunk(2, 1)) if len(joined) == 2 else tuple(joined)
 
+    def join(self, parts: Sequence[Tensor]) -> list[Tensor]:
+        """The reverse of `split`, for a library that gives the three gradients apart."""
+        apart = len(self.projections) - 1
+        return list(parts) if apart == 2 else [*parts[:apart], torch.cat(list(parts[apart:]), 1)]
+
+    def longest(self) -> tuple[int, int]:
+        """The bounds on the queries and the keys of a segment, which may be loose, cut to the rows."""
+        return min(self.longest_q, len(self.projections[0])), min(self.longest_k, len(self.projections[-1]))
+
     def no_draws(self) -> Tensor:
         """In place of a library's random state, for a kernel whose masks follow from the seed."""
         return self.projections[0].new_zeros(2 if self.p else 0, dtype=torch.int64)

@@ -76,7 +76,9 @@ def activation(kind, dtype, width, p, rows=3584):
 def attention(dtype, head_dim, causal, heads=8, key_heads=8, p=0.0, rows=3584):
     """On views into one product. Other row counts bring other offsets and other longest segments."""
     offsets, longest = empty(rows // 30 + 2, dtype=torch.int32), min(rows, 999)
-    layout = kernels.attention_layout((offsets,) * 2, (rows,) * 2, (longest,) * 2, causal, offsets.device)
+    layout = kernels.attention_layout(
+        (offsets,) * 2, (rows,) * 2, (longest << 30,) * 2, causal, offsets.device
+    )
     qkv, seed = empty(rows, heads + 2 * key_heads, head_dim, dtype=dtype), empty(dtype=torch.int64)
     call = AttentionCall([qkv], layout, seed if p else None, heads, longest, longest, causal, 0.125, p)
     out, *kept = kernels.attention_forward(call)
@@ -84,7 +86,9 @@ def attention(dtype, head_dim, causal, heads=8, key_heads=8, p=0.0, rows=3584):
 
 
 def flash_tail(rows=3584):
-    flash._with_tail(empty(rows, 8, 64, dtype=BF16), empty(rows, dtype=torch.int32), empty(1, dtype=FP32))
+    flash._with_tail(
+        empty(rows, 1024, 1024, dtype=BF16), empty(rows, dtype=torch.int32), empty(1, dtype=FP32)
+    )
 
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -151,6 +155,8 @@ def main(architecture, chosen):
     def compile_only(self, *args, warmup, **kwargs):
         kernel = run(self, *args, warmup=True, **kwargs)
         compiled[kernel.hash] = kernel
+        for kind, value in zip(kernel.src.signature.values(), args, strict=False):
+            assert kind != "i32" or value < 2**31, kernel.name  # the launcher would raise
         if not any(
             guard.untyped_storage() is argument.untyped_storage()
             for guard in guards

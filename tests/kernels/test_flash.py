@@ -40,13 +40,19 @@ def calls(monkeypatch):
         out = without_tail(
             formula(q, k, v, offsets_q, offsets_k, longest_q, longest_k, causal, scale), offsets_q
         )
-        return out, torch.zeros(q.shape[1], len(q)), STATE.clone(), STATE[0].clone(), q.new_empty(0)
+        return (
+            out.transpose(0, 1).contiguous().transpose(0, 1),
+            q.float().sum(2).T.contiguous(),
+            STATE.clone(),
+            STATE[0].clone(),
+            q.new_empty(0),
+        )
 
     def backward(
         d_out, q, k, v, out, lse, offsets_q, offsets_k, longest_q, longest_k, p, causal, state, _, scale
     ):
         seen.append(p)
-        assert lse.shape == (q.shape[1], len(q)) and state.dtype == torch.uint64
+        assert lse.is_contiguous() and lse.equal(q.float().sum(2).T) and state.dtype == torch.uint64
         assert not p or state.tolist() == STATE.tolist()
         where = offsets_q, offsets_k, longest_q, longest_k, causal, scale
         with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), recording_keys):
@@ -107,3 +113,10 @@ def test_long_segments_go_to_it_where_it_can_take_them(
         cfe.varlen_attention(x, x, x, offsets, offsets, longest, longest)
     assert list(launches.counts) == ["_layout", kernel]
     assert all(size <= 65_535 for size in launches.shapes[-1][1][1:])  # the grid's later axes
+
+
+def test_it_gets_only_rows_that_start_on_16_bytes():
+    memory = torch.empty(4096, dtype=torch.bfloat16)
+    assert flash._is_aligned(memory.as_strided((4, 2, 16), (96, 48, 1), 8))
+    for strides, start in (((100, 48, 1), 0), ((96, 44, 1), 0), ((96, 48, 2), 0), ((96, 48, 1), 4)):
+        assert not flash._is_aligned(memory.as_strided((4, 2, 16), strides, start))

@@ -63,7 +63,7 @@ def _plan(call: AttentionCall) -> tuple[list[_Bucket], list[tuple[slice, slice]]
     layout, buckets, long = Layout(*call.layout), [], []
     queries = keys = slice(0, 0)
     for segments, q_slots, k_slots, first_q, first_k in layout.buckets.tolist():
-        if first_q >= 0 and not call.p and on_host(layout.visible):
+        if first_q >= 0 and not call.p and call.scale > 0 and on_host(layout.visible):
             long.append((slice(first_q, first_q + q_slots), slice(first_k, first_k + k_slots)))
             continue
         queries = slice(queries.stop, queries.stop + segments * q_slots)

@@ -15,7 +15,7 @@ _FEWEST_ROWS = 512
 LOG2_E = math.log2(math.e)
 
 
-def chunk_rows(vocabulary: int, dtype: torch.dtype) -> int:
+def chunk_rows(vocabulary: int, dtype: torch.dtype, device: torch.device) -> int:
     """The most rows whose logits are held at once."""
     return max(_WORKSPACE_BYTES // (vocabulary * dtype.itemsize), _FEWEST_ROWS)
 

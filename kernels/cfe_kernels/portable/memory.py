@@ -16,6 +16,11 @@ def on_host(tensor: Tensor) -> bool:
     return tensor.is_cpu
 
 
+def never_on_host(tensor: Tensor) -> bool:
+    """`on_host` for GPU kernels. Run on a CPU for the tests, they thus take the very paths of a GPU."""
+    return False
+
+
 def blocks(tensor: Tensor) -> Iterator[slice]:
     """Slices of the first axis, each small enough that several passes over it cost about one."""
     threads = torch.get_num_threads()

@@ -3,15 +3,16 @@
 Plain products go to cuBLAS, through the portable code.
 """
 
-from torch import Tensor
-
+from cfe_kernels.checked_layout import has_static_layout
 from cfe_kernels.portable import column_means, product, scaled
+from cfe_kernels.portable.memory import never_on_host as on_host
 from cfe_kernels.triton.activation import activate, activate_backward
 from cfe_kernels.triton.attention import attention_backward, attention_forward
-from cfe_kernels.triton.attention_layout import attention_layout, has_static_layout
+from cfe_kernels.triton.attention_layout import attention_layout
 from cfe_kernels.triton.exp_product import exp_product, has_exp_product
-from cfe_kernels.triton.loss import chunk_rows, logits_workspace, softmax_rows, target_logits
+from cfe_kernels.triton.loss import softmax_rows, target_logits
 from cfe_kernels.triton.norm import norm_backward, norm_forward
+from cfe_kernels.workspace import chunk_rows, logits_workspace
 
 __all__ = [
     "activate",
@@ -33,8 +34,3 @@ __all__ = [
     "softmax_rows",
     "target_logits",
 ]
-
-
-def on_host(tensor: Tensor) -> bool:
-    """Never, even in the interpreter, which thus runs the very code that a GPU does."""
-    return False

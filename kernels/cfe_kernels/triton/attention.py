@@ -22,6 +22,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from cfe_kernels import checked_layout
 from cfe_kernels.attention_call import AttentionCall
 from cfe_kernels.portable.dropout import drop_threshold, keep_scale
 from cfe_kernels.triton import flash, tiles
@@ -276,7 +277,7 @@ def _attend_backward(
 def _launch(kernel: Any, call: AttentionCall, tensors: tuple[Tensor, ...], stats: Tensor) -> None:
     (rows, heads, head_dim), key_heads = tensors[0].shape, tensors[1].shape[1]
     edges, fill = call.layout
-    segments, width = edges.shape[1] - 2, max(triton.next_power_of_2(head_dim), 16)
+    segments, width = checked_layout.segments(call), max(triton.next_power_of_2(head_dim), 16)
     tile = tiles.attention_tile(tensors[0], width, backward=kernel is _attend_backward)
     if kernel is _attend:
         programs, splits = heads, triton.cdiv(call.longest_q, tile.queries)

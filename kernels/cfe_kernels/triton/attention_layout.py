@@ -1,15 +1,11 @@
-"""Offsets that are safe to follow, checked on the device.
-
-The layout is `edges` [2, segments + 2] and `fill` [1]. `edges` holds the offsets of the queries and of the
-keys, and then the row counts: the rows past the last offset form one more segment, the *tail*, whose results
-are all `fill`. That is 0. If any offset is bad, every segment is empty, every row is in the tail, and `fill`
-is NaN.
-"""
+"""Checks the offsets, and writes the layout that `cfe_kernels.checked_layout` describes."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from cfe_kernels import checked_layout
 
 _BLOCK = 1024
 
@@ -52,10 +48,6 @@ def _layout(
     tl.store(edges + 2 * count + 1, rows_k)
 
 
-def has_static_layout() -> bool:
-    return True
-
-
 def attention_layout(
     offsets: tuple[Tensor, Tensor],
     rows: tuple[int, int],
@@ -64,8 +56,8 @@ def attention_layout(
     device: torch.device,
 ) -> list[Tensor]:
     offsets_q, offsets_k = (x.to(device, non_blocking=True).contiguous() for x in offsets)
-    edges = torch.empty(2, len(offsets_q) + 1, dtype=torch.int32, device=device)
-    fill = edges.new_empty(1, dtype=torch.float32)
+    edges, fill = checked_layout.allocate(offsets_q)
+    bounds = map(min, longest, rows)  # which fit the kernel's 32 bits, however loose the caller's are
     with torch.cuda.device_of(edges):
-        _layout[(1,)](offsets_q, offsets_k, edges, fill, len(offsets_q), *rows, *longest, _BLOCK)
+        _layout[(1,)](offsets_q, offsets_k, edges, fill, len(offsets_q), *rows, *bounds, _BLOCK)
     return [edges, fill]

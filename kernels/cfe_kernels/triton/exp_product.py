@@ -19,7 +19,8 @@ from torch import Tensor
 from cfe_kernels.portable.exp_product import LARGEST_SUM
 from cfe_kernels.portable.loss import LOG2_E
 from cfe_kernels.triton import tiles
-from cfe_kernels.triton.loss import log1p, padded, row_block, softmax_row
+from cfe_kernels.triton.loss import log1p, row_block, softmax_row
+from cfe_kernels.workspace import padded
 
 _LARGEST_SUM, _LOG2_E = tl.constexpr(LARGEST_SUM), tl.constexpr(LOG2_E)
 

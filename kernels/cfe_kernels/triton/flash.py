@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from cfe_kernels import checked_layout
 from cfe_kernels.attention_call import AttentionCall
 from cfe_kernels.triton import tiles
 
-_MOST_SEGMENTS = 65_535  # it puts them on the grid's second axis
 _WIDEST_HEAD = 192  # past this, some cards lack its backward pass
 _BLOCK, _PROGRAMS = 2048, 128
 
@@ -22,13 +22,12 @@ def is_available(tensor: Tensor) -> bool:
 
 def suits(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> bool:
     """Whether FlashAttention can take the call, and its wide tiles would be mostly full."""
-    choice, segments = tiles.card(q.device).tiles, call.layout[0].shape[1] - 2
-    rows = min(len(q), len(k))
-    longest = min(call.longest_q, call.longest_k, rows)
+    choice = tiles.card(q.device).tiles
     return (
-        0 < segments <= _MOST_SEGMENTS
-        and (longest > choice.flash_longest or min(longest, rows // segments) > choice.flash_mean)
+        checked_layout.is_for_a_library(call, choice.flash_mean, choice.flash_longest)
         and q.dtype.itemsize == 2
+        and call.scale > 0
+        and call.p < 1
         and q.shape[2] <= _WIDEST_HEAD
         and all(map(_is_aligned, (q, k, v)))
         and is_available(q)
@@ -41,7 +40,7 @@ def _is_aligned(x: Tensor) -> bool:
 
 @triton.jit(do_not_specialize=["size"], do_not_specialize_on_alignment=["edge"])
 def _fill(
-    x: tl.tensor, edge: tl.tensor, fill: tl.tensor, size: int, ROW: tl.constexpr, BLOCK: tl.constexpr
+    x: tl.tensor, edge: tl.tensor, fill: tl.tensor, size: tl.int64, ROW: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     first = tl.load(edge).to(tl.int64) * ROW + tl.program_id(0) * BLOCK
     for start in range(first, size, tl.num_programs(0) * BLOCK):
@@ -56,14 +55,10 @@ def _with_tail(x: Tensor, offsets: Tensor, fill: Tensor) -> Tensor:
     return x
 
 
-def _settings(call: AttentionCall, q: Tensor, k: Tensor) -> tuple[int, int, float, bool]:
-    return min(call.longest_q, len(q)), min(call.longest_k, len(k)), call.p, call.causal
-
-
 def forward(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    (offsets_q, offsets_k), fill = call.layout[0][:, :-1], call.layout[1]
+    (offsets_q, offsets_k), fill = checked_layout.offsets(call), call.layout[1]
     out, lse, draws, *_ = torch.ops.aten._flash_attention_forward(
-        q, k, v, offsets_q, offsets_k, *_settings(call, q, k), False, scale=call.scale
+        q, k, v, offsets_q, offsets_k, *call.longest(), call.p, call.causal, False, scale=call.scale
     )
     draws = draws.view(torch.int64) if call.p else call.no_draws()
     return _with_tail(out, offsets_q, fill), torch.stack([lse, lse]), draws
@@ -79,10 +74,9 @@ def backward(
     stats: Tensor,
     draws: Tensor,
 ) -> list[Tensor]:
-    (offsets_q, offsets_k), fill = call.layout[0][:, :-1], call.layout[1]
-    arguments = d_out, q, k, v, out, stats[0], offsets_q, offsets_k, *_settings(call, q, k)
+    (offsets_q, offsets_k), fill = checked_layout.offsets(call), call.layout[1]
+    arguments = d_out, q, k, v, out, stats[0], offsets_q, offsets_k, *call.longest(), call.p, call.causal
     state = (draws if call.p else draws.new_empty(2)).view(torch.uint64)
     gradients = torch.ops.aten._flash_attention_backward(*arguments, state, state[0], scale=call.scale)
     filled = [_with_tail(*x, fill) for x in zip(gradients, (offsets_q, offsets_k, offsets_k), strict=True)]
-    apart = len(call.projections) - 1
-    return filled if apart == 2 else [*filled[:apart], torch.cat(filled[apart:], 1)]
+    return call.join(filled)

@@ -14,24 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from cfe_kernels.triton import tiles
-
-_WORKSPACE_BYTES = 256 << 20
-# With fewer rows in a chunk, re-reading the weight gradient would rival the products.
-_FEWEST_ROWS = 2048
-# Workspace rows are padded to this, so that any vocabulary gets 16-byte accesses and cuBLAS's fast path.
-_ALIGNMENT = 16
-
-
-def chunk_rows(vocabulary: int, dtype: torch.dtype) -> int:
-    return max(_WORKSPACE_BYTES // (vocabulary * dtype.itemsize) // 256 * 256, _FEWEST_ROWS)
-
-
-def padded(vocabulary: int) -> int:
-    return triton.cdiv(vocabulary, _ALIGNMENT) * _ALIGNMENT
-
-
-def logits_workspace(rows: int, vocabulary: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.empty(rows, padded(vocabulary), dtype=dtype, device=device)[:, :vocabulary]
+from cfe_kernels.workspace import padded
 
 
 @triton.jit

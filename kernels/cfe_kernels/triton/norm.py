@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from cfe_kernels.norm_results import norm_results
 from cfe_kernels.portable.dropout import drop_threshold, keep_scale
 from cfe_kernels.triton import tiles
 from cfe_kernels.triton.dropout import keep_mask
@@ -163,10 +164,7 @@ def norm_forward(
     operand_rows: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     rows, width = residual.shape
-    total = residual.new_empty(rows, width, dtype=torch.promote_types(x.dtype, residual.dtype))
-    out, operand = total.new_empty(rows * want_out, width), x.new_empty(operand_rows, width)
-    mean, rstd = (residual.new_empty(rows, dtype=torch.float32) for _ in range(2))
-    keep = residual.new_empty(0 if seed is None else rows, width, dtype=torch.uint8)
+    out, operand, total, mean, rstd, keep = norm_results(x, residual, seed, want_out, operand_rows)
     tile = _tile(width, x.device)
     with torch.cuda.device_of(x):
         _forward[(triton.cdiv(rows, tile["ROWS"]),)](
