@@ -55,24 +55,26 @@ class Lab:
         return store
 
     def train(self, name: str, data: dict[str, Path], *settings: str) -> Row:
-        """The times are summed over the calls that trained."""
+        """The times are summed over the calls that trained. One that was killed leaves a lower bound."""
         print(f"\n{name}", file=sys.stderr)
         recipe = Recipe.load(self.options.recipe, ["save_every=500", *settings, *self.options.set])
-        file = self.out / f"{name}.json"
-        row = json.loads(file.read_bytes()) if file.exists() else {"steps": 0, "seconds": 0, "CPU seconds": 0}
-        started, steps = (time.perf_counter(), time.process_time()), None
+        file, clocks = (
+            self.out / f"{name}.json",
+            {"seconds": time.perf_counter, "CPU seconds": time.process_time},
+        )
+        record = json.loads(file.read_bytes()) if file.exists() else {"steps": 0, "killed": False}
+        file.write_text(json.dumps(record | {"killed": True}))  # until this call says otherwise
+        started, steps = {key: clock() for key, clock in clocks.items()}, record["steps"]
         try:
             steps = train(recipe, data, self.out / name, init=self.options.init).step
         except KeyboardInterrupt:
-            steps = -1
+            steps = None
             raise
         finally:
-            if steps not in (None, row["steps"]):
-                row["steps"] = steps
-                row["seconds"] += time.perf_counter() - started[0]
-                row["CPU seconds"] += time.process_time() - started[1]
-                file.write_text(json.dumps(row))
-        return row
+            if steps is None or steps != record["steps"]:
+                record |= {key: record.get(key, 0) + clock() - started[key] for key, clock in clocks.items()}
+            file.write_text(json.dumps(record | {"steps": steps}))
+        return {"steps": steps} | {key: f"{'≥ ' * record['killed']}{record[key]:,.0f}" for key in clocks}
 
     def test(
         self,
@@ -177,14 +179,14 @@ def domain(lab: Lab, multi30k: Path, ntrex: Path) -> Iterator[Row]:
 
 
 def markdown(rows: list[Row]) -> Iterator[str]:
-    def cell(column: str, value: Any) -> str:
-        return value if isinstance(value, str) else f"{value:,.{0 if column.endswith('s') else 2}f}"
+    def cell(value: Any) -> str:
+        return f"{value:.2f}" if isinstance(value, float) else str(value)
 
     columns = list(rows[0])
     for cells in (
         columns,
         ["---"] * len(columns),
-        *([cell(x, row.get(x, "")) for x in columns] for row in rows),
+        *([cell(row.get(x, "")) for x in columns] for row in rows),
     ):
         yield f"| {' | '.join(cells)} |"
 

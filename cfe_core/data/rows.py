@@ -30,6 +30,7 @@ class Rows(ABC):
 
     count: int
     tokens: int
+    longest_segment: int  # or a bound on it
 
     def __init__(self, concat: Concat, seed: Sequence[int]) -> None:
         self.isolated = concat != "plain"
@@ -69,6 +70,7 @@ class PairRows(Rows):
         self._packed = None if concat == "none" else pack(self._lengths, row_length, seed=first_seed)
         self.count = self.kept if self._packed is None else len(self._packed)
         self.tokens = int(self._lengths.sum())
+        self.longest_segment = int(self._lengths.max(initial=0)) if self.isolated else row_length
 
     def pieces(self, row: int) -> list[Piece]:
         pieces = []
@@ -113,6 +115,7 @@ class TextRows(Rows):
         self._lengths = store.target.lengths - vocabulary.target.framing + 2
         self._stride = row_length - 1
         self.tokens = int(self._lengths.sum())
+        self.longest_segment = min(int(self._lengths.max()), row_length) if self.isolated else row_length
         self.count = -(-(self.tokens - 1) // self._stride)
 
     def pieces(self, row: int) -> list[Piece]:

@@ -17,9 +17,6 @@ from cfe_core.data.vocabulary import Vocabulary
 from cfe_core.devices import default_device
 from cfe_core.evaluate.decoding import generate_rows, parts_of, search_options, translate_parts
 
-# Of the room in a row, a source may fill so much; the rest is for its translation.
-_SOURCE_SHARE = 2 / 3
-
 
 @dataclass(frozen=True, eq=False)
 class Prompted:
@@ -63,7 +60,7 @@ class Prompted:
             return [(row[width:], self.vocabulary.eos_id not in row[width:]) for row in rows]
 
         limits = (
-            f"its share of a row of {self.prompts.row_length} tokens",
+            f"half a row of {self.prompts.row_length} tokens",
             f"the limit of {most} new tokens or {positions} positions",
         )
         outputs = translate_parts(
@@ -118,8 +115,8 @@ class Prompted:
                 f"it has {len(documents)} lines, and the input {len(lines)}"
             )
         prompt, splitter = self.prompts.tokenized(task, self.vocabulary), self.vocabulary.source.splitter
-        room = self.prompts.row_length - prompt.lengths(0)
-        limit = int(room * _SOURCE_SHARE)
+        room = min(self.prompts.row_length, self.model.config.max_position_embeddings) - prompt.lengths(0)
+        limit = room // 2  # the rest is for the translation
         inputs: list[list[list[int]]] = [[] for _ in lines]
         crowded = 0
         for first, stop in pairwise(
@@ -140,8 +137,8 @@ class Prompted:
                 start, end = neighbours(index, 0, len(numbers), self.prompts.context_sentences)
                 around = parts[start:index] + parts[index + 1 : end] if task.template == "context" else []
                 context = [ids for line in around for ids in line]
-                # Training saw no example longer than a row, and a translation is at least half its source.
-                if context and len(prompt.join(context)) + max(map(len, parts[index])) / _SOURCE_SHARE > room:
+                # Training saw no example longer than a row, and a translation is about as long as its source.
+                if context and len(prompt.join(context)) + 2 * max(map(len, parts[index])) > room:
                     context, crowded = [], crowded + 1
                 inputs[number] = [prompt.ids([ids], context).tolist() for ids in parts[index]]
         if crowded:

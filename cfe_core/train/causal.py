@@ -38,8 +38,7 @@ def train_causal(
     held_out = None if valid is None else Store.open(valid, with_scores=False)
     schedule = Schedule(recipe, stores)
     first = next(iter(stores.values()))
-    for store in filter(None, (*stores.values(), held_out)):
-        check_same_tokenizer(store, first, "validation data" if store is held_out else "data")
+    _check_together(list(stores.values()), held_out)
     validation = None if held_out is None else schedule.held_out(held_out)
     recipe, vocabulary, prompts = (
         replace(recipe, stage_steps=schedule.stage_steps),
@@ -96,12 +95,25 @@ def _open(data: Named, verify: bool) -> dict[str, Store]:
     return stores
 
 
+def _check_together(stores: list[Store], held_out: Store | None) -> None:
+    everything = [*stores, *filter(None, [held_out])]
+    for store in everything:
+        check_same_tokenizer(store, stores[0], "validation data" if store is held_out else "data")
+    by_naming = {any(store.vocabulary.languages): store for store in everything if store.kind == "pairs"}
+    if len(by_naming) > 1:
+        raise ValueError(
+            f"{by_naming[True].path} names its languages and {by_naming[False].path} does not, so their "
+            "prompts would differ: prepare both with --source-lang and --target-lang"
+        )
+
+
 def _check_rows_fit(config: Any, schedule: Schedule) -> None:
     """Now, and not days later when that stage begins."""
-    for stage in schedule.stages:
+    for stage, mixture in zip(schedule.stages, schedule.mixtures, strict=True):
+        longest = max(rows.longest_segment for rows, _ in mixture.draw)
         for key in ("max_position_embeddings", "sliding_window"):
-            if stage.row_length > (limit := getattr(config, key, None) or stage.row_length):
+            if longest > (limit := getattr(config, key, None) or longest):
                 raise ValueError(
-                    f"the stage {stage.name} has rows of {stage.row_length:,} tokens, and the model's "
+                    f"the stage {stage.name} has segments of {longest:,} tokens, and the model's "
                     f"{key} is {limit:,}: --set stages.{stage.name}.row_length={limit}"
                 )

@@ -77,7 +77,7 @@ def scheduled_stages(recipe: Any) -> list[Stage]:
 
 
 def _stage_table(tables: Table, name: str, seen: tuple[str, ...]) -> Table:
-    """A stage takes the settings of the one that it extends, but never its data."""
+    """A stage takes the settings of the one that it extends, but neither its data nor `optional`."""
     check_value("schedules", str, name)
     check_keys("the recipe", [name], tables, "stage")
     if name in seen:
@@ -85,7 +85,9 @@ def _stage_table(tables: Table, name: str, seen: tuple[str, ...]) -> Table:
     table = tables[name]
     if not seen and not table.get("data"):
         raise ValueError(f"the stage {name} reads nothing: give it a data.NAME table")
-    return _stage_table(tables, table["extends"], (*seen, name)) | table if table.get("extends") else table
+    if not table.get("extends"):
+        return table
+    return _stage_table(tables, table["extends"], (*seen, name)) | {"optional": False} | table
 
 
 def assign(recipe: Any, names: Collection[str]) -> list[tuple[Stage, dict[str, Source]]]:

@@ -132,10 +132,12 @@ def test_inputs_that_do_not_belong_together_are_refused_before_anything_is_writt
     other = prepared(tmp_path, 30, tokenizer=(gpt2 := published("gpt2", tmp_path)))
     language_model(420, "gpt2", n_positions=128).save_pretrained(gpt2)
     BartConfig().save_pretrained(tmp_path / "bart")
+    unnamed = prepare([tmp_path / "de"], [tmp_path / "en"], tmp_path / "unnamed", tokenizer=gpt2).store.path
     for settings, named, init, message in [
+        (recipe("schedule=sup"), {"pairs": other, "closing": unnamed}, None, "names its languages and"),
         (recipe(), data | {"pairs": other}, None, "different tokenizers"),
         (recipe(), data, gpt2, "prepare the data with --tokenizer"),
-        (recipe("row_length=129"), data, gpt2, "stages.ntp.row_length=128"),
+        (recipe("row_length=129", "concat=plain"), data, gpt2, "stages.ntp.row_length=128"),
         (recipe(), data, tmp_path / "bart", "is a bart model"),
         (recipe(), data["pairs"], None, "give --data text=DATA"),
         (recipe(), data | {"text": data["pairs"]}, None, "--data text must be text"),
