@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 
 import torch
 from torch._library.custom_ops import OPDEFS
@@ -87,6 +88,7 @@ class RecordedGraph:
         self.calls, self.replays = [], 0
 
     def capturing(self, pool, stream):
+        stream.log.append(f"capture on {stream.name} in pool {pool}")
         return _Recording(self.calls)
 
     @torch.no_grad()
@@ -109,6 +111,9 @@ class Stream:
     def wait_stream(self, other):
         self.log.append(f"{self.name} waits for {other.name}")
 
+    def synchronize(self):
+        self.log.append(f"host waits for {self.name}")
+
     def __enter__(self):
         self.log.append(f"on {self.name}")
 
@@ -124,7 +129,7 @@ def pretend_cuda(monkeypatch):
         "current_stream": lambda *_: Stream("main", log),
         "stream": lambda stream: stream,
         "device": contextlib.nullcontext,
-        "graph_pool_handle": tuple,
+        "graph_pool_handle": itertools.count().__next__,
         "CUDAGraph": RecordedGraph,
         "graph": RecordedGraph.capturing,
     }

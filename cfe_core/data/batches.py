@@ -46,7 +46,9 @@ class Batches:
         source, target = (
             min(_ROW_TILE * math.ceil(x * share / _ROW_TILE), self.batch_tokens) for x in totals
         )
-        return Room(source, target, min(math.ceil(1.25 * share * len(self.source)) + 16, len(self.source)))
+        # No more spare offsets than chance needs: attention judges the segments' length by their number.
+        pairs = share * len(self.source)
+        return Room(source, target, min(math.ceil(pairs + 3 * math.sqrt(pairs)), len(self.source)))
 
     @cached_property
     def longest(self) -> int:

@@ -119,7 +119,12 @@ def _call(*arguments: Any) -> AttentionCall:
     )
 
 
-@torch.library.custom_op("cfe::attention", mutates_args=(), schema=f"({_CALL}) -> (Tensor, Tensor, Tensor)")
+@torch.library.custom_op(
+    "cfe::attention",
+    mutates_args=(),
+    schema=f"({_CALL}) -> (Tensor, Tensor, Tensor)",
+    tags=[torch.Tag.nondeterministic_seeded],  # FlashAttention draws its dropout from torch's generator
+)
 def _attention(projections: list[Tensor], *others: Any) -> tuple[Tensor, Tensor, Tensor]:
     with torch.autocast(projections[0].device.type, enabled=False):
         return backend(projections[0]).attention_forward(_call(projections, *others))

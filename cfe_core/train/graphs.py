@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 Batch = TypeVar("Batch")
-_MOST_GRAPHS = 32  # each keeps its inputs and its launches; further signatures run as plain calls
+_MOST_GRAPHS = 32  # past this many signatures, the shapes are not static, and every call is a plain one
 
 
 def _tensors(tree: Any) -> list[Tensor]:
@@ -41,16 +41,24 @@ class Graphs:
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         key = function.__name__, *signature(arguments)
+        if len(self._known) > _MOST_GRAPHS:
+            return function(*arguments)
         with torch.cuda.device(self._device):
             if key not in self._known:
-                if len(self._known) < _MOST_GRAPHS:
-                    self._known[key] = None
+                self._forget_graphs()
+                self._known[key] = None
                 return self._warm_up(function, arguments)
             if (captured := self._known[key]) is None:
                 captured = self._known[key] = self._capture(function, arguments)
             torch._foreach_copy_(captured.inputs, _tensors(arguments))
             captured.graph.replay()
         return tree_map_only(Tensor, torch.clone, captured.outputs)  # the next replay overwrites them
+
+    def _forget_graphs(self) -> None:
+        """Their memory would lie idle beside a plain call's, and double the peak. They are captured again."""
+        torch.cuda.current_stream().synchronize()
+        self._known, self._pool = dict.fromkeys(self._known), torch.cuda.graph_pool_handle()
+        torch.cuda.empty_cache()
 
     def _warm_up(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         """A plain call, in which kernels compile and libraries set up the stream that will be captured."""

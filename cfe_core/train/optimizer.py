@@ -3,7 +3,6 @@
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
 
 from cfe_core.train.parallel.ranks import Ranks
@@ -72,8 +71,11 @@ class Optimizer:
         norms = torch._foreach_norm(list(gradients.values()))
         if not layout.splits_model:
             return torch.stack(norms).norm()
-        masters, in_stage = [self._weights.masters[name] for name in gradients], layout.data * layout.tensor
-        copies = [in_stage // (x.device_mesh.size() if isinstance(x, DTensor) else 1) for x in masters]
-        squares = torch.stack(torch._foreach_div(torch._foreach_pow(norms, 2), copies)).sum()
+        own = [
+            x
+            for name, x in zip(gradients, norms, strict=True)
+            if self._ranks.counts(self._weights.masters[name])
+        ]
+        squares = torch.stack([torch.zeros_like(norms[0]), *own]).square().sum()
         dist.all_reduce(squares)
         return squares.sqrt()

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from cfe_core.devices import fastest_dtype
 from cfe_core.packed import IGNORE, PackedPairs, PackedRows
+from cfe_core.train.blocks import wrap_blocks
 from cfe_core.train.graphs import Graphs, loaded_ahead
 from cfe_core.train.optimizer import Optimizer
 from cfe_core.train.parallel.pipeline import Pipeline
 from cfe_core.train.parallel.ranks import Ranks
-from cfe_core.train.parallel.sharding import blocks
 from cfe_core.train.recipe import Recipe
 from cfe_core.train.weights import Weights
 from cfe_kernels import backend
@@ -67,11 +67,7 @@ class Step:
         self.optimizer = Optimizer(self.weights, recipe, self.ranks)
         self._tokens = torch.zeros((), dtype=torch.int64, device=self.device)  # a graph sees a tensor change
 
-        working: Any = self.weights.working.train()
-        if recipe.activation_checkpointing:
-            working.gradient_checkpointing_enable({"use_reentrant": False})
-        for block in blocks(working) if recipe.compile else ():
-            block.compile()
+        wrap_blocks(self.weights.working.train(), recipe.compile, recipe.activation_checkpointing)
         plain = not (layout.splits_model or recipe.activation_checkpointing or recipe.compile)
         self.graphs = Graphs(self.device) if recipe.cuda_graph and plain and can_replay(model) else None
         self._pipeline = None

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from cfe_core.train.parallel.storage import local
 
@@ -37,7 +38,7 @@ class Weights:
     @torch.no_grad()
     def collect(self) -> None:
         """Moves the working copy's gradients into `gradients`, where a step's batches add up in float32."""
-        found = {name: local(x.grad) for name, x in self._twins.items() if x.grad is not None}
+        found = {name: _own_part(x, x.grad) for name, x in self._twins.items() if x.grad is not None}
         _copy([(self._sums[name], x) for name, x in found.items() if name not in self.gradients])
         if again := [name for name in found if name in self.gradients]:
             # A sum of two types would be a launch for each weight.
@@ -56,6 +57,13 @@ class Weights:
             self._sums[name].zero_()
         self.gradients = dict(self._sums)
         return self._flat
+
+
+def _own_part(weight: Tensor, gradient: Any) -> Tensor:
+    # A look-up in a sharded table gives every rank the whole gradient.
+    return local(
+        gradient.redistribute(placements=weight.placements) if isinstance(weight, DTensor) else gradient
+    )
 
 
 def _working_copy(model: nn.Module, dtype: torch.dtype) -> nn.Module:

@@ -57,6 +57,12 @@ def test_scores_far_apart_neither_overflow_nor_vanish():
     assert_accurate(ours, plain, [30 * q, k + 3, v])
 
 
+def test_a_negative_scale():
+    ours, plain, inputs = problem([(130, 130)], heads=1, kv_heads=1)
+    found, expected = (f(*inputs, causal=True, scale=-0.3) for f in (ours, plain))
+    torch.testing.assert_close(found, expected)
+
+
 def test_many_queries_for_few_keys_are_summed_in_float32():
     ours, plain, inputs = problem([(4096 if INTERPRETED else 16384, 32)], torch.bfloat16, heads=1, kv_heads=1)
     assert_accurate(ours, plain, inputs, torch.ones(()).expand(inputs[0].shape))

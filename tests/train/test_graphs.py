@@ -131,6 +131,28 @@ def test_replayed_steps_equal_plain_ones(monkeypatch, family):
 
 
 @counted
+def test_each_signature_warms_up_on_the_stream_that_captures_it_and_never_beside_other_graphs(monkeypatch):
+    log, x = pretend_cuda(monkeypatch), torch.ones(2)
+    monkeypatch.setattr(graphs, "_MOST_GRAPHS", 2)
+    runner = graphs.Graphs(CPU)
+
+    def events(factor):
+        log.clear()
+        assert runner.run(torch.mul, x.add_(1), factor).equal(x * factor)
+        return log
+
+    warm_up = ["host waits for main", "side waits for main", "on side", "off side", "main waits for side"]
+    assert events(2) == warm_up
+    assert events(2) == ["capture on side in pool 1"]
+    assert events(2) == []
+    assert events(3) == warm_up
+    assert events(2) == ["capture on side in pool 2"]
+    assert events(3) == ["capture on side in pool 2"]
+    assert events(4) == warm_up
+    assert events(5) == events(2) == []
+
+
+@counted
 def test_layer_drop_and_the_portable_back_end_turn_the_graph_off(monkeypatch):
     with counting_triton(monkeypatch, Launches()):
         assert can_replay(build("bart").float())

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 from transformers.utils import cached_file
 
@@ -67,16 +66,9 @@ def load_weights(model: Any, files: list[Path]) -> None:
 
 def checksum(model: Any, ranks: Ranks) -> int:
     """The sum of the weights' bits as integers, which neither their order nor the layout can change."""
-    total, place = 0, ranks.place
-    for x in model.parameters():
-        axes = x.device_mesh.mesh_dim_names if isinstance(x, DTensor) else ()
-        if not any(getattr(place, axis) for axis in {"replicas", "shards", "tensor"} - set(axes or ())):
-            total += int(_bits(x).sum())
+    own = (x for x in model.parameters() if x.requires_grad and ranks.counts(x))
+    total = sum(int(storage.local(x).view(torch.int32).sum()) for x in own)
     return sum(ranks.gather(total)) % (1 << 64)
-
-
-def _bits(x: Tensor) -> Tensor:
-    return storage.local(x).view(torch.int32)
 
 
 def export(model: Any, weights: dict[str, Tensor], folder: Path, ranks: Ranks) -> None:

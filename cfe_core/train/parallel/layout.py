@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-from cfe_core.hf import causal
 from cfe_core.train.recipe import Recipe
 
 
@@ -37,16 +36,18 @@ class Layout(NamedTuple):
         return self.pipeline * self.shards * self.tensor > 1
 
     def check(self, config: Any, batches: int) -> None:
-        """For a model of this config, and the fewest batches in any step."""
+        """For a causal model's config, or None for an encoder-decoder, and the fewest batches in any step."""
         if batches < (needed := self.data * self.pipeline):
             raise ValueError(
                 f"a step has {batches} batch{'es' * (batches > 1)}, and {self.data} data-parallel ranks × "
                 f"{self.pipeline} pipeline stages need {needed}: raise accumulate, with smaller batches if "
                 "the step is to stay the same"
             )
-        if self.splits_model and config.model_type not in causal.FAMILIES:
+        if not self.splits_model:
+            return
+        if config is None:
             raise ValueError(
-                f"only causal models can be split, and this is a {config.model_type}: use replicas"
+                "an encoder-decoder trains on replicas only: leave out the other kinds of parallelism"
             )
         if self.tensor * self.pipeline > 1 and config.model_type == "gpt2":
             raise ValueError("GPT-2 has neither tensor nor pipeline parallelism: use shards")

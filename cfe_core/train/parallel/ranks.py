@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor
 
 from cfe_core.devices import default_device
 from cfe_core.packed import IGNORE
@@ -70,6 +71,14 @@ class Ranks:
         values = torch.stack(list(totals.values())) / self.layout.tensor
         dist.all_reduce(values)
         return dict(zip(totals, values, strict=True))
+
+    def counts(self, x: Tensor) -> bool:
+        """Whether this rank is the first of those that hold the same part of a weight."""
+        split = set[str]()
+        if isinstance(x, DTensor):
+            axes = zip(x.device_mesh.mesh_dim_names or (), x.placements, strict=True)
+            split = {axis for axis, placement in axes if not placement.is_replicate()}
+        return not any(getattr(self.place, axis) for axis in {"replicas", "shards", "tensor"} - split)
 
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value. It also makes them wait for each other."""

@@ -13,16 +13,12 @@ from torch.distributed.tensor.parallel import (
     RowwiseParallel,
     parallelize_module,
 )
-from transformers.modeling_layers import GradientCheckpointingLayer
 
+from cfe_core.train.blocks import blocks
 from cfe_core.train.parallel.ranks import Ranks
 
 # These act on each head, so each tensor-parallel rank finds only its own heads' part of their gradient.
 SHARED_BY_HEADS = ("q_norm.weight", "k_norm.weight")
-
-
-def blocks(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
 def split(model: Any, ranks: Ranks, dtype: torch.dtype) -> None:
