@@ -13,8 +13,8 @@ from cfe_kernels.attention_call import AttentionCall
 # Derived, not measured: from here on its 64-wide tiles are mostly full, and our backward pass, which gives a
 # whole segment to one block, would leave multiprocessors idle.
 _MEAN, _LONGEST = 128, 512
-_MOST_PADDING = 64  # its statistics are as long as the longest segment for each: at most this many a row
-_ALIGNMENT = 32  # of those statistics
+_MOST_PADDING = 64  # its buffers give each segment the longest's rows: at most this many times ours
+_ALIGNMENT = 32  # of its statistics
 _NO_MASK, _CAUSAL_FROM_BOTTOM_RIGHT = 0, 2
 
 
@@ -27,6 +27,7 @@ def suits(call: AttentionCall) -> bool:
     q = call.projections[0]
     return (
         not call.p
+        and call.scale > 0  # it masks before it scales
         and checked_layout.is_for_a_library(call, _MEAN, _LONGEST)
         and checked_layout.segments(call) * call.longest()[0] <= _MOST_PADDING * len(q)
         and is_available(q)
