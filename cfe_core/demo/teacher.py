@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import LlamaConfig, LlamaForCausalLM
 
 from cfe_core.data.batches import Batches
 from cfe_core.data.store import Sentences
@@ -18,6 +17,7 @@ from cfe_core.devices import default_device
 from cfe_core.ops.loss import linear_cross_entropy
 from cfe_core.packed import IGNORE, PackedPairs
 from cfe_core.teacher.language_model import Teacher
+from cfe_core.train.causal_models import causal_model, llama_config
 from cfe_core.train.feeds import Epochs
 from cfe_core.train.loop import fit
 from cfe_core.train.recipe import Recipe
@@ -28,19 +28,12 @@ from cfe_core.train.step import Step
 def train_teacher(texts: Sequence[str], vocabulary: Vocabulary, recipe: Recipe, out: Path) -> Teacher:
     """A Llama of the recipe's shape, trained on the texts exactly as it will later read them."""
     torch.manual_seed(recipe.seed)
-    config = LlamaConfig(
-        vocab_size=vocabulary.target_size,
-        hidden_size=recipe.width,
-        intermediate_size=recipe.feed_forward,
-        num_hidden_layers=recipe.layers,
-        num_attention_heads=recipe.heads,
-    )
-    model = LlamaForCausalLM(config).to(default_device())
+    recipe = dataclasses.replace(recipe, dropout=0.0, cuda_graph=False)  # a stock Llama takes padded batches
+    model = causal_model(llama_config(recipe, vocabulary.target_size), None).to(default_device())
     teacher = Teacher(model, vocabulary.tokenizer, "the demo's language model")
     rows = teacher.encode(texts)
     sentences = Sentences(np.concatenate(rows), np.cumsum([0, *map(len, rows)]))
     data = Batches(sentences, sentences, recipe.batch_tokens, teacher.start_id)
-    recipe = dataclasses.replace(recipe, cuda_graph=False)  # the stock Llama takes padded batches
     fit(
         Step(model, recipe, _next_token_loss),
         Epochs(data, recipe),
