@@ -1,5 +1,7 @@
 """Where a command runs, and in which precision."""
 
+import re
+
 import torch
 
 from cfe_kernels import cards
@@ -7,7 +9,7 @@ from cfe_kernels import cards
 # What `base-cfe` with 32,000 tokens takes, from `bench.roofline`'s count.
 _KEPT_BYTES = 1 << 30  # the weights, their gradients' sums and two moments
 _GRADIENT_BYTES = 320 << 20
-_TOKEN_BYTES = {torch.float32: 480 << 10, torch.bfloat16: 290 << 10}
+_TOKEN_BYTES = {torch.float32: 480 << 10, torch.bfloat16: 336 << 10}
 _USABLE = 0.85  # of a card's memory; CUDA itself and the allocator's gaps take the rest
 
 
@@ -16,7 +18,7 @@ def default_device() -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
     device = torch.device("cuda", torch.cuda.current_device())
-    built = [int(x[3:]) for x in torch.cuda.get_arch_list() if x.startswith("sm_") and x[3:].isdigit()]
+    built = [int(x) for x in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
     if built and cards.architecture(device) < min(built):
         raise ValueError(
             f"torch {torch.__version__} has no code for the {describe(device)}: install a cu126 build of it "
