@@ -25,11 +25,11 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12 AND NOT "$ENV{CFE_CUDA}" STREQUAL
   message(WARNING "cfe-core: the CUDA kernels need CUDA 12 or newer, and are left out")
   return()
 endif()
-# The first and the last keep their PTX, which the driver compiles for the cards between and after.
+# Machine code serves its whole generation on any driver. The last keeps its PTX, for later cards.
 if(NOT chosen_cards AND CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 13)
-  set(CMAKE_CUDA_ARCHITECTURES 61 80-real 90)
+  set(CMAKE_CUDA_ARCHITECTURES 61-real 70-real 80-real 90)
 elseif(NOT chosen_cards)
-  set(CMAKE_CUDA_ARCHITECTURES 75 80-real 90) # CUDA 13 has dropped Pascal
+  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90) # CUDA 13 has dropped Pascal
 endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)

@@ -18,9 +18,12 @@ demo: $(READY)
 install: $(READY)
 
 # A compiler for the 1080 Ti, in .cuda. Later installs use it, and so do the tests.
-cuda-12:
-	test -x "$(CUDA_12)" || micromamba create --quiet --yes --prefix "$(CURDIR)/.cuda" --channel conda-forge \
+cuda-12: .cuda/bin/nvcc
+
+.cuda/bin/nvcc:
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.cuda" --channel conda-forge \
 		cuda-version=12.9 cuda-nvcc-impl cuda-cudart-dev cuda-cudart-static cuda-cuobjdump cuda-nvdisasm
+	rm -f $(READY)
 
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)

@@ -55,6 +55,7 @@ ON_REQUEST = {
     "assembly-whole": (450, ["bench/test_step.py", "-k", "random"]),
 }
 TEST_SECONDS, ALL_SECONDS, GRACE_SECONDS = 160, 465, 5
+SIDE_BY_SIDE_BYTES = 32 << 30  # a few tests take gigabytes, so on a smaller card they take turns
 TABLE_MARK = "Medians, and each over ours."
 
 
@@ -108,10 +109,9 @@ def main() -> int:
     out.mkdir(parents=True, exist_ok=True)
 
     deadline = time.monotonic() + (math.inf if options.part else ALL_SECONDS)
-    jobs = {
-        name: Job(TESTS[name], TEST_SECONDS, device, name in CUDA_TESTS) for name in parts if name in TESTS
-    }
-    results = {name: job.finish() for name, job in jobs.items()}
+    jobs = ((x, Job(TESTS[x], TEST_SECONDS, device, x in CUDA_TESTS)) for x in parts if x in TESTS)
+    crowded = device == "cuda" and torch.cuda.get_device_properties().total_memory < SIDE_BY_SIDE_BYTES
+    results = {name: job.finish() for name, job in (jobs if crowded else list(jobs))}
     for name in (name for name in parts if name not in TESTS):
         seconds, arguments = (BENCHMARKS | ON_REQUEST)[name]
         arguments = [*arguments, "--benchmark-quiet", f"--benchmark-json={out / name}.json"]
