@@ -30,6 +30,8 @@ def choose(device: torch.device, dtype: torch.dtype = torch.float32) -> Choice:
     if name := os.environ.get("CFE_BACKEND"):
         if name not in BACKENDS:
             raise ValueError(f"CFE_BACKEND must be one of {', '.join(BACKENDS)}; got {name!r}")
+        if name == "cuda" and compiled.module() is None:
+            raise ValueError(f"CFE_BACKEND is cuda, but those kernels were not built: {compiled.REMEDY}")
         return Choice(name, "CFE_BACKEND asks for it")
     return _best_for(device)
 

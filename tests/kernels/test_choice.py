@@ -58,6 +58,9 @@ def test_the_environment_overrides_the_card(pretend, monkeypatch):
     pretend(90, 61)
     monkeypatch.setenv("CFE_BACKEND", "cuda")
     assert cfe_kernels.choose(GPU) == ("cuda", "CFE_BACKEND asks for it")
+    pretend(90, None)
+    with pytest.raises(ValueError, match="those kernels were not built: install"):
+        cfe_kernels.choose(GPU)
 
 
 def test_an_unknown_back_end_is_refused(monkeypatch):

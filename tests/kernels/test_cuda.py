@@ -7,7 +7,7 @@ import pytest
 
 from tests.kernels.toolchain import needs
 
-pytest.importorskip("fcntl")
+pytest.importorskip("nanobind")
 
 from tests.kernels.emulated_build import COMPILER, CSRC, ROOT, build, environment
 
@@ -43,7 +43,10 @@ def test_the_op_tests_pass_under_the_sanitizers(order, chosen):
 def test_patched_models_equal_stock_and_train_with_its_losses():
     models = "(equal_stock and groups) or same_dropout or fused_kernels or (autocast and marian)"
     files = "tests/hf/test_patch.py", "tests/train/test_step.py", "tests/train/test_graphs.py"
-    failed, output = run("ascending", *files, "-k", f"{models} or merged_batch or replayed_steps")
+    files += ("tests/kernels/test_cuda_step.py",)
+    failed, output = run(
+        "ascending", *files, "-k", f"{models} or merged_batch or replayed_steps or cuda_step"
+    )
     assert not failed, output
 
 

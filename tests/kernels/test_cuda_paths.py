@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import cfe_core as cfe
+from cfe_core.ops.dropout import dropout
 from cfe_kernels import portable
 from tests import oracle
 from tests.ops import test_attention, test_loss, test_norm
@@ -73,6 +74,11 @@ def test_an_activation_of_several_blocks_of_columns():
     torch.testing.assert_close((d_x, d_bias), (d_out * (x > 0), (d_out * (x > 0)).sum(0)))
 
 
+def test_no_two_columns_share_their_dropout():
+    kept = dropout(torch.ones(64, 1024, device=DEVICE), 0.5) != 0
+    assert len(kept.unique(dim=1).T) == 1024
+
+
 def test_the_generator_gives_philoxs_published_answer():
     words = 0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8  # for a counter and a key of zeros
     draws = [word >> shift & 0xFFFF for word in words for shift in (0, 16)]
@@ -85,10 +91,10 @@ def test_the_generator_gives_philoxs_published_answer():
 
 
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
-@pytest.mark.parametrize("causal", [False, True])
-def test_attention_dropout_is_the_same_both_ways_in_every_tile(head_dim, causal):
+@pytest.mark.parametrize(("queries", "causal"), [(75, False), (75, True), (50, True)])
+def test_attention_dropout_is_the_same_both_ways_in_every_tile(head_dim, queries, causal):
     ours, plain, (q, k, _) = test_attention.problem(
-        [(75, 61)], heads=2, kv_heads=1, head_dim=head_dim, spare=0
+        [(queries, 61)], heads=2, kv_heads=1, head_dim=head_dim, spare=0
     )
     v = torch.eye(61, head_dim, device=DEVICE)[:, None]  # the output is the weights
     dropped = test_norm.seeded(lambda *x: ours(*x, dropout_p=0.25, causal=causal))
