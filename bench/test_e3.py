@@ -46,13 +46,13 @@ def padded(examples):
 
 def packed_by_trl(examples, row):
     """Its rows and its padding-free collator, with the offsets that follow from its positions."""
+    import pyarrow
     from datasets import Dataset
     from trl import pack_dataset
     from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
-    rows = pack_dataset(
-        Dataset.from_list([{k: x.tolist() for k, x in e.items()} for e in examples]), row, "bfd"
-    )
+    table = pyarrow.table({name: [x[name].tolist() for x in examples] for name in ("input_ids", "labels")})
+    rows = pack_dataset(Dataset(table, fingerprint="pairs"), row, "bfd", {"new_fingerprint": "packed"})
     return with_offsets(DataCollatorForLanguageModeling(pad_token_id=0, padding_free=True)(list(rows)))
 
 
@@ -65,8 +65,8 @@ def flattened(examples):
 def with_offsets(batch):
     positions = batch["position_ids"][0]
     offsets = F.pad((positions == 0).nonzero()[:, 0], (0, 1), value=len(positions)).int()
-    batch = {name: x.to(DEVICE) for name, x in (batch | {"cu_seq_lens_q": offsets}).items()}
-    return batch | {"max_length_q": int(positions.max()) + 1}
+    batch = {name: batch[name].to(DEVICE) for name in ("input_ids", "labels", "position_ids")}
+    return batch | {"cu_seq_lens_q": offsets.to(DEVICE), "max_length_q": int(positions.max()) + 1}
 
 
 def twin_of(model):

@@ -56,9 +56,9 @@ class Bar:
 
 
 @contextmanager
-def progress(title: str, total: int | None = None, *, done: int = 0) -> Iterator[Bar]:
+def progress(title: str, total: int | None = None, *, done: int = 0, quiet: bool = False) -> Iterator[Bar]:
     """Show a bar for the length of the block; `done` is the work that a resumed job has behind it."""
-    console = Console(stderr=True)
+    console = Console(stderr=True, quiet=quiet)
     bar = Bar(title, total, done, console)
     if console.is_interactive:
         with Live(bar, console=console, refresh_per_second=2, redirect_stdout=False):

@@ -1,5 +1,6 @@
 """`cfe train`."""
 
+import os
 import re
 from pathlib import Path
 from typing import Annotated
@@ -37,7 +38,8 @@ def train(
         training.Recipe.load(recipe, settings or (), **given), _named(data), out, valid=valid, init=init
     )
     quality = f", validation loss {end.best_loss:.4f}" if valid else ""
-    print(f"{out / 'best'}: step {end.best_step:,} of {end.step:,}{quality}")
+    if os.environ.get("RANK", "0") == "0":
+        print(f"{out / 'best'}: step {end.best_step:,} of {end.step:,}{quality}")
 
 
 def _named(data: list[str]) -> list[tuple[str | None, Path]]:

@@ -69,7 +69,7 @@ def product_dtype(**operands: Tensor) -> torch.dtype:
     """The type that `F.linear` would multiply these in: autocast's, or the one that they share."""
     device = next(iter(operands.values())).device.type
     dtypes = {name: tensor.dtype for name, tensor in operands.items()}
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+    if device != "meta" and torch.is_autocast_enabled(device):
         low = torch.get_autocast_dtype(device)
         dtypes = {name: dtype if dtype == torch.float64 else low for name, dtype in dtypes.items()}
     first, *others = dtypes.values()

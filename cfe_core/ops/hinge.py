@@ -31,8 +31,9 @@ class Hinge(NamedTuple):
     runs: Tensor | None  # from `number_runs`; None gives each token its own hinge
     margin: float
 
-    def __call__(self, nll: Tensor, rows: Tensor | slice = slice(None)) -> tuple[Tensor, Tensor]:
+    def __call__(self, nll: Tensor, rows: Tensor | slice | None = None) -> tuple[Tensor, Tensor]:
         """Each token's share of its hinge, and whether that is open. `rows` must hold whole runs."""
+        rows = slice(None) if rows is None else rows
         scored = self.target[rows] != SKIP
         if self.runs is None:
             excess = self.margin + nll - self.teacher_nll[rows]

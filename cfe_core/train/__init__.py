@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from cfe_core.train.causal import train_causal
+from cfe_core.train.parallel.layout import Layout
+from cfe_core.train.parallel.ranks import joined, world_size
 from cfe_core.train.recipe import Recipe
 from cfe_core.train.run import Position
 from cfe_core.train.translation import train_translator
@@ -22,16 +24,18 @@ def train(
     """Trains a new model, or `init`, into the folder `out`. Called again, it resumes.
 
     A recipe with stages takes its data by name. Data without one is called `pairs` or `text`, as it is.
+    Under `torchrun`, every rank makes this call.
     """
     recipe.check_all_apply()
     if isinstance(data, str | Path):
         data = [(None, data)]
     named = list(data.items() if isinstance(data, Mapping) else data)
-    if recipe.stages:
-        return train_causal(recipe, named, out, valid, init)
-    if len(named) != 1:
+    if not recipe.stages and len(named) != 1:
         raise ValueError(
             f"a recipe without stages takes one --data; got {len(named)}: "
             "give all the files to one `cfe prepare`"
         )
-    return train_translator(recipe, named[0][1], out, valid, init)
+    with joined(Layout.of(recipe, world_size())) as ranks:
+        if recipe.stages:
+            return train_causal(recipe, named, out, valid, init, ranks)
+        return train_translator(recipe, named[0][1], out, valid, init, ranks)

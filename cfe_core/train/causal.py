@@ -6,13 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from cfe_core.data.pretrained import load_tokenizer, model_folder
 from cfe_core.data.prompts import opening_id
 from cfe_core.data.store import Store
-from cfe_core.devices import default_device
-from cfe_core.hf import patch
 from cfe_core.train.causal_models import (
     causal_model,
     generation_config,
@@ -22,6 +18,8 @@ from cfe_core.train.causal_models import (
 )
 from cfe_core.train.inputs import check_initial, check_same_tokenizer, check_start, identify
 from cfe_core.train.loop import fit
+from cfe_core.train.parallel import building
+from cfe_core.train.parallel.ranks import Ranks
 from cfe_core.train.recipe import Recipe
 from cfe_core.train.run import Position, Run
 from cfe_core.train.schedule import Schedule
@@ -31,10 +29,20 @@ Named = Sequence[tuple[str | None, str | Path]]
 
 
 def train_causal(
-    recipe: Recipe, data: Named, out: str | Path, valid: str | Path | None, init: str | Path | None
+    recipe: Recipe,
+    data: Named,
+    out: str | Path,
+    valid: str | Path | None,
+    init: str | Path | None,
+    ranks: Ranks,
 ) -> Position:
+    start, last = None if init is None else model_folder(init), Path(out) / "last"
+    saved = last if (last / "config.json").exists() else start
+    shape = llama_config(recipe, 3) if saved is None else saved_config(saved, recipe)
+    ranks.layout.check(shape, min(stage.accumulate for stage in recipe.scheduled))
+
     # Billions of tokens take minutes to verify, and were verified when the run began.
-    stores = _open(data, verify=not (Path(out) / "last").exists())
+    stores = _open(data, verify=ranks.leads and not last.exists())
     held_out = None if valid is None else Store.open(valid, with_scores=False)
     schedule = Schedule(recipe, stores)
     first = next(iter(stores.values()))
@@ -46,35 +54,42 @@ def train_causal(
         schedule.prompts,
     )
 
-    start, model = None if init is None else model_folder(init), None
+    model = None
     if start is not None:
         config = saved_config(start, recipe)
         _check_rows_fit(config, schedule)
-        model = causal_model(config, start)
-        check_initial(start, model, first)
+        check_initial(start, first)
+        if config.vocab_size < vocabulary.target_size:
+            raise ValueError(
+                f"{start} has embeddings for {config.vocab_size:,} tokens, and its tokenizer "
+                f"{vocabulary.target_size:,}: resize the model's embeddings"
+            )
+        model = causal_model(config, start, recipe, ranks)
     tasks = ", ".join(" ".join(task) for task in prompts.tasks)
-    run = Run(Path(out), recipe, identify(stores, held_out, model) | {"languages": tasks})
+    run = Run(Path(out), recipe, identify(stores, held_out, model, ranks) | {"languages": tasks}, ranks)
     check_start(recipe, run, init)
 
-    torch.manual_seed(recipe.seed)
     if run.resumes:
         start, model = run.last, None  # lets go of the initial weights before others are read
-        model = causal_model(saved_config(start, recipe), start)
+        model = causal_model(saved_config(start, recipe), start, recipe, ranks)
     tokenizer = opening_tokenizer(vocabulary) if start is None else load_tokenizer(start)
     if model is None:
         ids = {"bos_token_id": opening_id(tokenizer), "eos_token_id": vocabulary.eos_id}
-        model = causal_model(llama_config(recipe, vocabulary.target_size, **ids), None)
-    patch(model, label_smoothing=recipe.label_smoothing, smoothing=recipe.smoothing)
+        model = causal_model(llama_config(recipe, vocabulary.target_size, **ids), None, recipe, ranks)
     longest_target = max((rows.longest_target for rows in schedule.pair_rows), default=0)
     model.generation_config = generation_config(recipe, vocabulary, longest_target)
 
-    def export(folder: Path) -> None:
-        model.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-        prompts.save(folder)
+    step = Step(model, recipe, ranks=ranks)
 
-    print(*schedule.report(), sep="\n", file=sys.stderr)
-    return fit(Step(model.to(default_device()), recipe), schedule, validation, run, export)
+    def export(folder: Path) -> None:
+        building.export(model, step.weights.masters, folder, ranks)
+        if ranks.leads:
+            tokenizer.save_pretrained(folder)
+            prompts.save(folder)
+
+    if ranks.leads:
+        print(*schedule.report(), sep="\n", file=sys.stderr)
+    return fit(step, schedule, validation, run, export)
 
 
 def _open(data: Named, verify: bool) -> dict[str, Store]:

@@ -18,9 +18,14 @@ from transformers import (
 from cfe_core.data.pretrained import load_config, load_model
 from cfe_core.data.prompts import opening_id
 from cfe_core.data.vocabulary import Vocabulary
+from cfe_core.devices import default_device
+from cfe_core.hf import patch
 from cfe_core.hf.causal import FAMILIES, check_config
 from cfe_core.train.models import set_search
+from cfe_core.train.parallel import building
+from cfe_core.train.parallel.ranks import Ranks
 from cfe_core.train.recipe import Recipe
+from cfe_core.train.step import product_type
 
 # What the families' configs call the recipe's dropouts.
 _DROPOUTS = {
@@ -59,13 +64,22 @@ def saved_config(name_or_path: str | Path, recipe: Recipe) -> PreTrainedConfig:
     return _with_dropouts(config, recipe)
 
 
-def causal_model(config: PreTrainedConfig, weights: str | Path | None) -> Any:
-    """In float32, with the weights of a folder or a hub name, or else with random ones."""
+def causal_model(config: PreTrainedConfig, weights: str | Path | None, recipe: Recipe, ranks: Ranks) -> Any:
+    """This rank's part, patched and in float32, with a folder's or a hub name's weights, or random ones."""
+    device = default_device()
+    loss: dict[str, Any] = {"label_smoothing": recipe.label_smoothing, "smoothing": recipe.smoothing}
+    if weights is not None and not ranks.layout.splits_model:
+        options = {"config": config, "dtype": torch.float32}
+        return patch(
+            load_model(AutoModelForCausalLM, "a causal language model", weights, **options), **loss
+        ).to(device)
+    model = building.skeleton(config, ranks, product_type(recipe, device), **loss)
+    building.allocate(model, device)
     if weights is None:
-        return AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    return load_model(
-        AutoModelForCausalLM, "a causal language model", weights, config=config, dtype=torch.float32
-    )
+        building.draw_weights(model, recipe.seed)
+    else:
+        building.load_weights(model, building.weight_files(weights))
+    return model
 
 
 def generation_config(recipe: Recipe, vocabulary: Vocabulary, longest_target: int) -> GenerationConfig:

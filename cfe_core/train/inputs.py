@@ -1,12 +1,13 @@
 """Checking that a run's inputs belong together, and naming them by their content."""
 
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from cfe_core.data.store import Store
 from cfe_core.data.vocabulary import Vocabulary
+from cfe_core.train.parallel.building import checksum
+from cfe_core.train.parallel.ranks import Ranks
 from cfe_core.train.recipe import Recipe
 from cfe_core.train.run import Run
 
@@ -19,12 +20,11 @@ def check_same_tokenizer(store: Store, first: Store, what: str) -> None:
         )
 
 
-def check_initial(init: str | Path, model: Any, store: Store) -> None:
+def check_initial(init: str | Path, store: Store) -> None:
     if Vocabulary.load(init, *store.vocabulary.languages).fingerprint != store.vocabulary.fingerprint:
         raise ValueError(
             f"{init} and {store.path} have different tokenizers: prepare the data with --tokenizer {init}"
         )
-    store.vocabulary.check_fits(model)
 
 
 def check_start(recipe: Recipe, run: Run, init: str | Path | None) -> None:
@@ -32,14 +32,14 @@ def check_start(recipe: Recipe, run: Run, init: str | Path | None) -> None:
         raise ValueError("this recipe continues a checkpoint: give --init, or --set needs_init=false")
 
 
-def identify(stores: Mapping[str, Store], held_out: Store | None, initial: Any) -> dict[str, str | None]:
+def identify(
+    stores: Mapping[str, Store], held_out: Store | None, initial: Any, ranks: Ranks
+) -> dict[str, str | None]:
     """The inputs by their content, so that they can move to another machine with the run."""
     inputs = {
         "data": ", ".join(f"{name} {stores[name].fingerprint[:12]}".lstrip() for name in sorted(stores)),
         "validation data": None if held_out is None else held_out.fingerprint[:12],
     }
     if initial is not None:
-        # A sum, which neither the names nor the order of the weights can change.
-        checksum = sum(zlib.crc32(x.detach().numpy()) for x in initial.parameters() if x.requires_grad)
-        inputs["initial model"] = f"{checksum:x}"
+        inputs["initial model"] = f"{checksum(initial, ranks):x}"
     return inputs

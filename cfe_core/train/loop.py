@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cfe_core.progress import progress
-from cfe_core.train.feeds import Feed, HeldOut
+from cfe_core.train.feeds import Feed, HeldOut, Loader
 from cfe_core.train.recipe import Recipe
 from cfe_core.train.run import Position, Run
 from cfe_core.train.step import Step
@@ -20,13 +20,13 @@ def fit(step: Step, data: Feed, valid: HeldOut | None, run: Run, export: Callabl
     """Trains from where `run` stands until the recipe says stop. `export` writes the model's folder."""
     recipe, at, meter = step.recipe, run.start(step), _Meter()
     planned = min(filter(None, (recipe.max_steps, data.steps)), default=None)
-    with progress("train", planned, done=at.step) as bar:
+    with progress("train", planned, done=at.step, quiet=not step.ranks.leads) as bar:
         if at.step:
             state = "has ended at" if _finished(recipe, data, at) else "resumes from"
             bar.print(f"{run.path} {state} step {at.step:,}")
         for batches in _steps(recipe, data, at):
             tokens = sum(map(data.labels_in, batches))
-            meter.add(step((data.load(x, step.device) for x in batches), tokens, at.step), tokens)
+            meter.add(step(_own(step, data, batches), tokens, at.step), tokens)
             bar.advance(tokens=tokens)
 
             scheduled = _due(at.step, recipe.valid_every) if recipe.valid_every else at.batch == 0
@@ -57,6 +57,10 @@ def _steps(recipe: Recipe, data: Feed, at: Position) -> Iterator[list[Any]]:
         yield batches
 
 
+def _own(step: Step, data: Loader, batches: Sequence[Any]) -> Iterator[Any]:
+    return step.ranks.deal(batches, lambda batch: data.load(batch, step.device))
+
+
 def _due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
@@ -68,7 +72,7 @@ def _finished(recipe: Recipe, data: Feed, at: Position) -> bool:
 
 def _validate(step: Step, valid: HeldOut, at: Position, scheduled: bool) -> float:
     epoch = valid.epoch()
-    loss = step.evaluate((valid.load(x, step.device) for x in epoch), sum(map(valid.labels_in, epoch)))
+    loss = step.evaluate(_own(step, valid, epoch), sum(map(valid.labels_in, epoch)))
     if loss < at.best_loss:
         at.best_loss, at.best_step = loss, at.step
     if scheduled:

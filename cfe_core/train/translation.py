@@ -16,21 +16,30 @@ from cfe_core.train.feeds import Epochs
 from cfe_core.train.inputs import check_initial, check_same_tokenizer, check_start, identify
 from cfe_core.train.loop import fit
 from cfe_core.train.models import new_model, saved_model, set_decoding
+from cfe_core.train.parallel.ranks import Ranks
 from cfe_core.train.recipe import Recipe
 from cfe_core.train.run import Position, Run
 from cfe_core.train.step import Step
 
 
 def train_translator(
-    recipe: Recipe, data: str | Path, out: str | Path, valid: str | Path | None, init: str | Path | None
+    recipe: Recipe,
+    data: str | Path,
+    out: str | Path,
+    valid: str | Path | None,
+    init: str | Path | None,
+    ranks: Ranks,
 ) -> Position:
+    ranks.layout.check(None, recipe.accumulate)
     store = Store.open(data, with_scores=recipe.objective == "cfe")
     held_out = None if valid is None else Store.open(valid, with_scores=False)
     vocabulary = store.vocabulary
     _check_inputs(recipe, store, held_out)
     model = None if init is None else _initial_model(model_folder(init), recipe, store)
     scores = None if store.scores is None else f"{zlib.crc32(store.scores.nll.data):08x}"
-    run = Run(Path(out), recipe, identify({"": store}, held_out, model) | {"teacher's scores": scores})
+    run = Run(
+        Path(out), recipe, identify({"": store}, held_out, model, ranks) | {"teacher's scores": scores}, ranks
+    )
     check_start(recipe, run, init)
 
     torch.manual_seed(recipe.seed)
@@ -53,10 +62,11 @@ def train_translator(
         return result
 
     def export(folder: Path) -> None:
-        model.save_pretrained(folder)
-        vocabulary.save(folder)
+        if ranks.leads:
+            model.save_pretrained(folder)
+            vocabulary.save(folder)
 
-    step = Step(model.to(default_device()), recipe)
+    step = Step(model.to(default_device()), recipe, ranks=ranks)
     return fit(
         step, Epochs(batches(store), recipe), None if held_out is None else batches(held_out), run, export
     )
@@ -76,5 +86,6 @@ def _check_inputs(recipe: Recipe, store: Store, held_out: Store | None) -> None:
 
 def _initial_model(init: str | Path, recipe: Recipe, store: Store) -> Any:
     model = saved_model(init, recipe)
-    check_initial(init, model, store)
+    check_initial(init, store)
+    store.vocabulary.check_fits(model)
     return model

@@ -194,12 +194,14 @@ class Payload:
 
 
 def test_a_checkpoint_runs_no_code_and_names_its_version(corpus, tmp_path):
-    (tmp_path / "last").mkdir()
-    torch.save({"version": 1, "identity": Payload(tmp_path / "ran")}, tmp_path / "last/trainer.pt")
-    with pytest.raises(ValueError, match="holds more than tensors"):
-        train(RECIPE, corpus / "train", tmp_path)
+    train(RECIPE, corpus / "train", tmp_path)
+    assert {file.suffix for file in (tmp_path / "last/trainer").iterdir()} == {".json", ".safetensors"}
+    for file in ("optimizer-00-000.safetensors", "state.json"):
+        torch.save(Payload(tmp_path / "ran"), tmp_path / "last/trainer" / file)
+        with pytest.raises(ValueError, match=f"{file} is damaged"):
+            train(RECIPE, corpus / "train", tmp_path)
     assert not (tmp_path / "ran").exists()
-    torch.save({"version": 2}, tmp_path / "last/trainer.pt")
+    (tmp_path / "last/trainer/state.json").write_text('{"version": 2}')
     with pytest.raises(ValueError, match="has format version 2"):
         train(RECIPE, corpus / "train", tmp_path)
 
