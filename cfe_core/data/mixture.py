@@ -18,6 +18,7 @@ class Mixture:
 
     draw: Draw
     batches: int
+    padded_to: int = 0  # tokens in a batch, at least
 
     def batch(self, index: int) -> Draw:
         """Costs a few integer operations, whatever the index."""
@@ -31,8 +32,7 @@ class Mixture:
     def labels_in(batch: Draw) -> int:
         return sum(rows.labels_in(number) for rows, numbers in batch for number in numbers)
 
-    @staticmethod
-    def load(batch: Draw, device: torch.device) -> PackedRows:
+    def load(self, batch: Draw, device: torch.device) -> PackedRows:
         pieces, segments = [], []
         for rows, numbers in batch:
             for row in map(rows.pieces, numbers):
@@ -44,7 +44,9 @@ class Mixture:
         for piece in pieces:
             labels[start : start + piece.given] = IGNORE
             start += len(piece.ids)
-        return PackedRows.of(torch.from_numpy(ids), torch.from_numpy(labels), torch.tensor(segments), device)
+        padding = 0, max(self.padded_to - len(ids), 0)
+        padded_ids, padded_labels = (torch.from_numpy(np.pad(x, padding)) for x in (ids, labels))
+        return PackedRows.of(padded_ids, padded_labels, torch.tensor(segments), device)
 
     def _used(self, batches: int) -> list[int]:
         """Each corpus's rows in the first batches. It takes its part of what those before it have left."""

@@ -6,20 +6,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from cfe_core.data.batches import Batches
 from cfe_core.data.store import Sentences
 from cfe_core.data.vocabulary import Vocabulary
-from cfe_core.devices import default_device
 from cfe_core.ops.loss import linear_cross_entropy
 from cfe_core.packed import IGNORE, PackedPairs
 from cfe_core.teacher.language_model import Teacher
 from cfe_core.train.causal_models import causal_model, llama_config
 from cfe_core.train.feeds import Epochs
 from cfe_core.train.loop import fit
+from cfe_core.train.parallel.ranks import Ranks
 from cfe_core.train.recipe import Recipe
 from cfe_core.train.run import Run
 from cfe_core.train.step import Step
@@ -27,9 +26,8 @@ from cfe_core.train.step import Step
 
 def train_teacher(texts: Sequence[str], vocabulary: Vocabulary, recipe: Recipe, out: Path) -> Teacher:
     """A Llama of the recipe's shape, trained on the texts exactly as it will later read them."""
-    torch.manual_seed(recipe.seed)
     recipe = dataclasses.replace(recipe, dropout=0.0, cuda_graph=False)  # a stock Llama takes padded batches
-    model = causal_model(llama_config(recipe, vocabulary.target_size), None).to(default_device())
+    model = causal_model(llama_config(recipe, vocabulary.target_size), None, recipe, Ranks())
     teacher = Teacher(model, vocabulary.tokenizer, "the demo's language model")
     rows = teacher.encode(texts)
     sentences = Sentences(np.concatenate(rows), np.cumsum([0, *map(len, rows)]))

@@ -42,6 +42,8 @@ _IMPLEMENTATION = "cfe_packed"
 def check_config(config: Any) -> None:
     for name in filter(lambda name: getattr(config, name, None), _UNSUPPORTED):
         raise ValueError(f"the model's config has {name}, which packed attention does not compute")
+    if not getattr(config, "is_causal", True):
+        raise ValueError("the model's config has is_causal=False, and its tokens would see their own labels")
 
 
 def parts(model: Any) -> list[nn.Module]:
@@ -100,6 +102,14 @@ def _states(model: Any, batch: PackedRows, earlier: Tensor | None = None) -> Ten
     text, positions = batch.text, getattr(model.config, "n_positions", None)
     if positions is not None and text.span > positions:
         raise ValueError(f"the model has {positions} positions, and the batch needs {text.span}")
+    # These frequencies follow from the batch's longest segment, so segments would affect each other.
+    rope = getattr(model.config, "rope_parameters", None) or {}
+    if rope.get("rope_type") in ("dynamic", "longrope"):
+        usual = rope.get("original_max_position_embeddings", model.config.max_position_embeddings)
+        if text.span > usual:
+            raise ValueError(
+                f"a rope_type of {rope['rope_type']} is exact up to {usual} positions; got {text.span}"
+            )
     return model.base_model(
         **({"input_ids": text.ids[None]} if earlier is None else {"inputs_embeds": earlier[None]}),
         position_ids=text.positions[None],

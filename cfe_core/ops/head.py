@@ -16,6 +16,7 @@ from torch import Tensor
 from cfe_core.ops.hinge import Hinge
 from cfe_core.ops.targets import SKIP
 from cfe_kernels import backend
+from cfe_kernels.portable.loss import set_columns
 from cfe_kernels.precision import wide
 
 Rows = Tensor | slice
@@ -140,7 +141,7 @@ class Head:
         """Fills g. Returns the losses and, unless g is a finished gradient, what it lacks."""
         t = self.kernels.target_logits(h, self.weight, self.bias, target)
         # With more smoothing than this, the two parts of an unnormalised gradient would cancel.
-        if not self.in_epilogue or smoothing > 0.5:
+        if self.dtype != torch.bfloat16 or smoothing > 0.5:
             self.kernels.product(h, self.weight.T, g)
             scale = torch.full_like(t, headroom(self.dtype))
             gradient = {"scale": scale, "out": g} if differentiate else {}
@@ -148,7 +149,8 @@ class Head:
                 g, target, smoothing, bias=self.bias, target_logit=t, **gradient
             ), None
 
-        loss, unit = self.kernels.exp_product(h, self.weight, self.bias, target, t, smoothing, g)
+        fill = self.kernels.exp_product if self.in_epilogue else self._through_the_row_kernel
+        loss, unit = fill(h, self.weight, self.bias, target, t, smoothing, g)
         pending = None
         if differentiate:
             column = target.clamp(0, self.vocabulary - 1)
@@ -159,6 +161,25 @@ class Head:
             gap = t - (h * mean_weight).sum(1) - mean_bias
             loss = torch.where(target == SKIP, 0, loss.add_(gap, alpha=smoothing))
         return loss, pending
+
+    def _through_the_row_kernel(
+        self,
+        h: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        target: Tensor,
+        t: Tensor,
+        smoothing: float,
+        g: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        """`exp_product` from a library product. In that form, the target's rounding can be restored."""
+        self.kernels.product(h, weight.T, g)
+        unit = torch.ones_like(t)
+        nll = self.kernels.softmax_rows(g, target, 0.0, bias=bias, target_logit=t, scale=unit, out=g)
+        if smoothing:
+            at_target = (smoothing + torch.expm1(-nll)) * (target != SKIP)
+            set_columns(g, target.clamp(0, self.vocabulary - 1), at_target)
+        return nll, unit
 
     def _backward(
         self,

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from cfe_core.data.mixture import Mixture
 from cfe_core.data.pretrained import load_tokenizer, model_folder
 from cfe_core.data.prompts import opening_id
 from cfe_core.data.store import Store
@@ -54,10 +55,10 @@ def train_causal(
         schedule.prompts,
     )
 
+    _check_rows_fit(shape, schedule, validation)
     model = None
     if start is not None:
         config = saved_config(start, recipe)
-        _check_rows_fit(config, schedule)
         check_initial(start, first)
         if config.vocab_size < vocabulary.target_size:
             raise ValueError(
@@ -122,13 +123,18 @@ def _check_together(stores: list[Store], held_out: Store | None) -> None:
         )
 
 
-def _check_rows_fit(config: Any, schedule: Schedule) -> None:
-    """Now, and not days later when that stage begins."""
-    for stage, mixture in zip(schedule.stages, schedule.mixtures, strict=True):
+def _check_rows_fit(config: Any, schedule: Schedule, validation: Mixture | None) -> None:
+    """Now, and not days later when that stage begins or ends."""
+    checks = [
+        (f"the stage {stage.name}", mixture, f"--set stages.{stage.name}.row_length=")
+        for stage, mixture in zip(schedule.stages, schedule.mixtures, strict=True)
+    ]
+    checks += [("the validation data", validation, "--set row_length=")] if validation else []
+    for what, mixture, remedy in checks:
         longest = max(rows.longest_segment for rows, _ in mixture.draw)
         for key in ("max_position_embeddings", "sliding_window"):
             if longest > (limit := getattr(config, key, None) or longest):
                 raise ValueError(
-                    f"the stage {stage.name} has segments of {longest:,} tokens, and the model's "
-                    f"{key} is {limit:,}: --set stages.{stage.name}.row_length={limit}"
+                    f"{what} has segments of {longest:,} tokens, and the model's {key} is "
+                    f"{limit:,}: {remedy}{limit}"
                 )

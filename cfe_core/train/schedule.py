@@ -7,11 +7,14 @@ from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any
 
+import torch
+
 from cfe_core.data.examples import Direction, examples_of
 from cfe_core.data.mixture import Draw, Mixture
 from cfe_core.data.prompts import Prompts, Template
 from cfe_core.data.rows import Concat, PairRows, Rows, TextRows
 from cfe_core.data.store import Store
+from cfe_core.packed import PackedRows
 from cfe_core.train.recipe import Recipe
 from cfe_core.train.stages import Source, Stage, assign
 
@@ -19,7 +22,7 @@ from cfe_core.train.stages import Source, Stage, assign
 class Schedule:
     """A `Feed` with a lap for each stage. Data that several stages read goes on where the last left it."""
 
-    labels_in, load = staticmethod(Mixture.labels_in), staticmethod(Mixture.load)
+    labels_in = staticmethod(Mixture.labels_in)
 
     def __init__(self, recipe: Recipe, stores: Mapping[str, Store]) -> None:
         self._recipe, self._stores = recipe, stores
@@ -27,6 +30,9 @@ class Schedule:
         self._notes: dict[str, None] = {}
         self._assigned = assign(recipe, stores)
         self.stages = [stage for stage, _ in self._assigned]
+        # The compiler cannot trace tensor parallelism over a varying number of tokens.
+        static = recipe.compile and recipe.tensor_parallel > 1
+        self._padded_to = static * max(stage.batch_rows * stage.row_length for stage in self.stages)
         epochs_read = dict.fromkeys(stores, 0.0)
         self.mixtures = [self._mixture(*entry, epochs_read) for entry in self._assigned]
         self.stage_steps = {
@@ -39,6 +45,9 @@ class Schedule:
         mixture, stop = self.mixtures[lap], done + self.stages[lap].accumulate
         return [mixture.batch(index) for index in range(done, stop)], stop == mixture.batches
 
+    def load(self, batch: Draw, device: torch.device) -> PackedRows:
+        return Mixture(batch, 1, self._padded_to).load(batch, device)
+
     def place(self, lap: int) -> dict[str, Any]:
         return {"stage": self.stages[lap].name}
 
@@ -50,7 +59,7 @@ class Schedule:
         alike = (x for x in readings if self._stores[x[1]].kind == store.kind)
         stage, _, source = next(alike, readings[0])
         rows = self._rows(store, "", stage.row_length, "isolated", source.direction, source.template)
-        return Mixture(((rows, range(rows.count)),), -(-rows.count // stage.batch_rows))
+        return Mixture(((rows, range(rows.count)),), -(-rows.count // stage.batch_rows), self._padded_to)
 
     @property
     def pair_rows(self) -> list[PairRows]:
@@ -62,6 +71,12 @@ class Schedule:
     @property
     def prompts(self) -> Prompts:
         tasks = dict.fromkeys(examples.task for rows in self.pair_rows for examples in rows.examples)
+        into = {x.target_lang for x in tasks if x.template == "context"}
+        sources = [x.source_lang for x in tasks if x.template == "context"]
+        if len(set(sources)) < len(sources) and "{target_lang}" not in self._recipe.context_prompt:
+            raise ValueError(
+                f"the context_prompt needs {{target_lang}} to tell {' from '.join(sorted(into))}"
+            )
         longest = max(stage.row_length for stage in self.stages)
         return replace(self._recipe.prompts, row_length=longest, tasks=tuple(tasks))
 

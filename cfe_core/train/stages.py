@@ -97,20 +97,29 @@ def assign(recipe: Any, names: Collection[str]) -> list[tuple[Stage, dict[str, S
     equally among the stages that have neither `steps` nor an amount of their own.
     """
     own: list[tuple[Stage, dict[str, Table]]] = []
-    defaults = recipe.data
+    defaults = _tokens_divided(recipe.data, names)
     for stage in recipe.scheduled:
         missing = [key for key in stage.data if not any(_covers(key, name) for name in names)]
         if missing and not (stage.optional and len(missing) == len(stage.data)):
             raise ValueError(f"the stage {stage.name} reads {missing[0]}: give --data {missing[0]}=DATA")
         if not missing:
             read = [name for name in sorted(names) if any(_covers(key, name) for key in stage.data)]
-            own.append((stage, {name: _settings_for(name, stage.data) for name in read}))
+            own.append(
+                (stage, {name: _settings_for(name, _tokens_divided(stage.data, names)) for name in read})
+            )
     _check_use(recipe, own, names)
 
     def sized(stage: Stage, settings: Table) -> bool:
         return bool(stage.steps or {"epochs", "tokens"} & settings.keys())
 
     sharing = Counter(name for stage, read in own for name, x in read.items() if not sized(stage, x))
+    for name in (name for name in names if not sharing[name]):
+        given = Source(**_settings_for(name, defaults))
+        for key in (key for key in ("epochs", "tokens") if getattr(given, key) != getattr(Source, key)):
+            raise ValueError(
+                f"the recipe gives {name} {key}, and every stage that reads it has a size of its own: "
+                f"set those {key} to {getattr(Source, key):g}, or the stage's steps to 0"
+            )
 
     def source(stage: Stage, name: str, settings: Table) -> Source:
         if sized(stage, settings):
@@ -126,6 +135,14 @@ def assign(recipe: Any, names: Collection[str]) -> list[tuple[Stage, dict[str, S
 def _covers(key: str, name: str) -> bool:
     """`text` also stands for `text-de`, `text-en` and so on."""
     return name == key or name.startswith(f"{key}-")
+
+
+def _tokens_divided(tables: Table, names: Collection[str]) -> Table:
+    """A key's `tokens` are for all the corpora that it stands for, together."""
+    covered = {key: max(sum(_covers(key, name) for name in names), 1) for key in tables}
+    return {
+        key: x | {"tokens": x["tokens"] / covered[key]} if "tokens" in x else x for key, x in tables.items()
+    }
 
 
 def _settings_for(name: str, tables: Table) -> Table:

@@ -41,7 +41,7 @@ def store_in_memory(gpt2, sources, targets, documents=None):
 def loaded(rows, numbers):
     """Each segment's ids and, place by place, what must be predicted next or None."""
     draw = ((rows, numbers),)
-    batch = Mixture.load(draw, CPU)
+    batch = Mixture(draw, 1).load(draw, CPU)
     assert Mixture.labels_in(draw) == len(batch.labels)
     ids, following = (
         batch.text.ids.tolist(),

@@ -176,7 +176,12 @@ def test_a_window_that_holds_each_segment_is_exact_and_a_smaller_one_is_refused(
             patched_copy(build(family, sliding_window=7))(**packed(pairs))
 
 
-def test_soft_capped_attention_is_refused():
+def test_other_kinds_of_attention_are_refused():
+    with pytest.raises(ValueError, match="is_causal=False"):
+        cfe.hf.patch(build("llama", is_causal=False))
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    with pytest.raises(ValueError, match="dynamic is exact up to 64 positions"):
+        patched_copy(build("llama", rope_parameters=rope))(**packed(pairs_of([65, 3])))
     with pytest.raises(ValueError, match="attn_logit_softcapping"):
         cfe.hf.patch(build("gemma2", attn_logit_softcapping=50.0))
 

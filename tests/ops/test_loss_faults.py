@@ -114,7 +114,10 @@ def test_float16_gradients_wait_for_the_loss_scale(loss, reduction):
 
 
 @pytest.mark.parametrize("epsilon", [0.0, 0.1, 1.0])
-def test_what_the_weights_rows_share_does_not_leak_into_the_gradient(epsilon):
+@pytest.mark.parametrize("wide_head", [False, True])
+def test_what_the_weights_rows_share_does_not_leak_into_the_gradient(monkeypatch, epsilon, wide_head):
+    if wide_head:
+        monkeypatch.setattr(KERNELS, "has_exp_product", lambda _: False)
     hidden, weight, _, target = problem(torch.float32, (24,), 64, 4000)
     hidden, weight = hidden - hidden.mean(1, keepdim=True), (randn(4000, 64) + 50) * 0.02
     assert_like_plain(

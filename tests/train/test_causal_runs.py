@@ -205,3 +205,22 @@ def test_table_3_runs_and_resumes(tmp_path, monkeypatch, capsys):
     steps = [int(row[3]) for row in tables[1]]
     assert all(alone > packed > 1 for alone, packed in zip(steps[::2], steps[1::2], strict=True))
     assert tables[2] == tables[1]
+
+
+def test_validation_pairs_that_outgrow_the_models_window_are_refused_before_training(tmp_path):
+    folder = published("llama", tmp_path)
+    language_model(len(AutoTokenizer.from_pretrained(folder)), "mistral", sliding_window=100).save_pretrained(
+        folder
+    )
+    pairs = prepared(tmp_path, 2, tokenizer=folder)
+    de, en = (
+        write_lines(tmp_path / name, [" ".join(lines[:8])]) for name, lines in (("a", GERMAN), ("b", ENGLISH))
+    )
+    valid = prepare(
+        [de], [en], tmp_path / "valid", tokenizer=folder, source_lang="de", target_lang="en"
+    ).store
+    with pytest.raises(ValueError, match=r"the validation data has segments of .* sliding_window is 100"):
+        train(
+            recipe("schedule=sup", "row_length=1024"), pairs, tmp_path / "run", init=folder, valid=valid.path
+        )
+    assert not (tmp_path / "run").exists()

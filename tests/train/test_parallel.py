@@ -37,6 +37,7 @@ LAYOUTS = {
     "shards": (2, "llama", {"shards": 2}),
     "tensor": (2, "llama", {"tensor_parallel": 2}),
     "pipeline": (2, "llama", {"pipeline_parallel": 2}),
+    "tensor-compiled": (2, "llama", {"tensor_parallel": 2, "compile": True}),
     "cfe-replicas": (2, "cfe", {}),
     "gemma-tensor": (2, "gemma", {"tensor_parallel": 2}),
     "gpt2-shards": (2, "gpt2", {"shards": 0, "activation_checkpointing": True}),
@@ -96,6 +97,7 @@ def outcome(out, model):
     kind = AutoModelForSeq2SeqLM if model == "cfe" else AutoModelForCausalLM
     loaded, report = kind.from_pretrained(out / "last", output_loading_info=True)
     assert not any(report.values())
+    assert loaded.config.architectures == [type(loaded).__name__]
     return [
         {key: x for key, x in line.items() if key not in ("tokens_per_second", "stage")} for line in log
     ], loaded.state_dict()

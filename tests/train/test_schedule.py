@@ -9,7 +9,6 @@ import torch
 
 from cfe_core.data.prepare import prepare
 from cfe_core.train import Recipe
-from cfe_core.train.causal_models import causal_model, llama_config
 from cfe_core.train.schedule import Schedule
 from tests.pretrained import write_lines
 from tests.tokenizers import ENGLISH, GERMAN
@@ -96,19 +95,12 @@ def test_each_stage_has_its_own_rows_and_cosine_and_closing_is_optional(stores):
     assert list(Schedule(recipe, stores).stage_steps) == ["ntp", "sup"]
     schedule = Schedule(recipe, stores | {"closing": stores["pairs"]})
     shapes = [(x.row_length, x.batch_rows, x.batch_rows * x.accumulate) for x in schedule.stages]
-    assert shapes == [(2048, 16, 128), (4096, 8, 64), (4096, 8, 64)]
+    assert shapes == [(2048, 2, 128), (4096, 1, 64), (4096, 1, 64)]
     rate = replace(recipe, stage_steps=schedule.stage_steps).learning_rate_at
     quarter = (1 + math.sqrt(0.5)) / 2
     for before, high, low in [(0, 3e-5, 1e-5), (301, 1e-5, 1e-6), (602, 1e-5, 1e-6)]:
         expected = [high / 100, high, low + quarter * (high - low), low]
         assert [rate(before + step) for step in (1, 100, 151, 301)] == pytest.approx(expected)
-
-
-@pytest.mark.parametrize(("name", "parameters"), [("e3-1.3b", 1_345_423_360), ("e3-13b", 13_015_864_320)])
-def test_the_papers_sizes(name, parameters):
-    with torch.device("meta"):
-        model = causal_model(llama_config(Recipe.load(name), 32_000), None)
-    assert (model.num_parameters(), model.config.max_position_embeddings) == (parameters, 4096)
 
 
 @pytest.mark.parametrize(
@@ -130,9 +122,18 @@ def test_the_papers_sizes(name, parameters):
         ("schedule=sup", "no stage reads --data text-de"),
         ("row_length=8", "300 of 300 sentence pairs do not fit a row of 8"),
         ("stage_steps.ntp=1", "no key 'stage_steps'"),
+        ("tensor_parallel=0", "tensor_parallel must be above 0"),
         ("key_value_heads=3", "multiple of its key_value_heads"),
     ],
 )
 def test_a_setting_that_cannot_work_is_named(stores, setting, message):
     with pytest.raises(ValueError, match=message):
         schedule_of(stores, setting)
+
+
+def test_a_name_that_stands_for_several_corpora_divides_its_tokens_among_them(stores):
+    schedule = schedule_of(stores, "schedule=ntp+sup", "data.text.tokens=20000")
+    read = [len(numbers) / rows.count * rows.tokens for rows, numbers in schedule.mixtures[0].draw]
+    assert read == pytest.approx([10_000] * 2, rel=0.05)
+    with pytest.raises(ValueError, match="every stage that reads it has a size of its own"):
+        schedule_of(stores, "steps=2", "data.text.tokens=20000")

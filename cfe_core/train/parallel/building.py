@@ -2,6 +2,7 @@
 
 import functools
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from transformers.utils import cached_file
 
 from cfe_core.hf import patch
+from cfe_core.hf.causal import FAMILIES
 from cfe_core.train.parallel import storage
 from cfe_core.train.parallel.ranks import Ranks
 from cfe_core.train.parallel.sharding import split
@@ -71,11 +73,12 @@ def checksum(model: Any, ranks: Ranks) -> int:
     return sum(ranks.gather(total)) % (1 << 64)
 
 
-def export(model: Any, weights: dict[str, Tensor], folder: Path, ranks: Ranks) -> None:
+def export(model: Any, weights: Mapping[str, Tensor], folder: Path, ranks: Ranks) -> None:
     """A folder that `transformers` loads. FSDP may have gathered some of the model's own parameters."""
     if not ranks.layout.splits_model:
         ranks.first(lambda: model.save_pretrained(folder))
         return
     storage.write(folder, "model", weights, ranks)
+    model.config.architectures = [FAMILIES[model.config.model_type]]
     for config in (model.config, model.generation_config):
         ranks.first(functools.partial(config.save_pretrained, folder))

@@ -17,7 +17,7 @@ from cfe_core.packed import IGNORE
 from cfe_core.train.parallel.layout import Layout
 
 Value = TypeVar("Value")
-_PATIENCE = timedelta(hours=1)  # the others wait while the first copies a checkpoint
+_PATIENCE = timedelta(hours=1)  # ranks wait while one copies a checkpoint, or while stages compile in turn
 
 
 def world_size() -> int:
@@ -48,6 +48,8 @@ class Ranks:
             self.mesh: DeviceMesh = init_device_mesh(
                 default_device().type, tuple(self.layout), mesh_dim_names=Layout._fields
             )
+            for group in self.mesh.get_all_groups():
+                dist.distributed_c10d._set_pg_timeout(_PATIENCE, group)  # they do not inherit it
             self.place = Layout(*self.mesh.get_coordinate() or ())
         self.leads = not any(self.place)
         self.data = self.place.replicas * self.layout.shards + self.place.shards

@@ -68,6 +68,8 @@ def _split_products(model: Any, mesh: DeviceMesh) -> None:
     table, head = model.model.embed_tokens, model.lm_head
     if table is not None:
         parallelize_module(table, mesh, RowwiseParallel(input_layouts=Replicate()))
+        # Waits for the sum: a compiled block cannot differentiate an input that is still on its way.
+        table.register_forward_hook(lambda module, ids, rows: rows.clone())
     if head is not None:  # it gets no hooks, since the fused loss reads its shard
         tied = model.config.tie_word_embeddings
         head.weight = table.weight if tied else nn.Parameter(distribute_tensor(head.weight, mesh, [Shard(0)]))

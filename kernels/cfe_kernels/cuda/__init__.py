@@ -3,14 +3,15 @@
 Products go to cuBLAS, through the portable code.
 """
 
+from torch import Tensor
+
 from cfe_kernels.checked_layout import has_static_layout
 from cfe_kernels.cuda.activation import activate, activate_backward
 from cfe_kernels.cuda.attention import attention_backward, attention_forward
 from cfe_kernels.cuda.attention_layout import attention_layout
-from cfe_kernels.cuda.exp_product import exp_product, has_exp_product
 from cfe_kernels.cuda.loss import softmax_rows, target_logits
 from cfe_kernels.cuda.norm import norm_backward, norm_forward
-from cfe_kernels.portable import column_means, product, scaled
+from cfe_kernels.portable import column_means, exp_product, product, scaled
 from cfe_kernels.portable.memory import never_on_host as on_host
 from cfe_kernels.workspace import chunk_rows, logits_workspace
 
@@ -34,3 +35,8 @@ __all__ = [
     "softmax_rows",
     "target_logits",
 ]
+
+
+def has_exp_product(weight: Tensor) -> bool:
+    """Never: without tensor cores, a product of our own would only lose to cuBLAS."""
+    return False
