@@ -9,8 +9,11 @@ project(cfe_core LANGUAGES NONE)
 if("$ENV{CFE_CUDA}" STREQUAL "0")
   return()
 endif()
-# A compiler that was asked for must work, and CMake then says why it does not.
-if(NOT "$ENV{CFE_CUDA}" STREQUAL "1" AND "$ENV{CUDACXX}" STREQUAL "")
+# Kernels that were asked for must build, and CMake then says why it does not.
+if("$ENV{CFE_CUDA}" STREQUAL "1" OR NOT "$ENV{CUDACXX}$ENV{CUDAARCHS}" STREQUAL "")
+  set(lack FATAL_ERROR)
+else()
+  set(lack WARNING)
   include(CheckLanguage)
   check_language(CUDA)
   if(NOT CMAKE_CUDA_COMPILER)
@@ -21,8 +24,8 @@ endif()
 
 set(chosen_cards "${CMAKE_CUDA_ARCHITECTURES}$ENV{CUDAARCHS}") # before enable_language sets a default
 enable_language(CXX CUDA)
-if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12 AND NOT "$ENV{CFE_CUDA}" STREQUAL "1")
-  message(WARNING "cfe-core: the CUDA kernels need CUDA 12 or newer, and are left out")
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)
+  message(${lack} "cfe-core: the CUDA kernels need CUDA 12 or newer")
   return()
 endif()
 # Machine code serves its whole generation on any driver. The last keeps its PTX, for later cards.
@@ -32,7 +35,11 @@ elseif(NOT chosen_cards)
   set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90) # CUDA 13 has dropped Pascal
 endif()
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 COMPONENTS Interpreter Development.Module)
+if(NOT Python_FOUND)
+  message(${lack} "cfe-core: the CUDA kernels need Python's headers")
+  return()
+endif()
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT

@@ -3,8 +3,8 @@ OUT ?= results
 BIN := .venv/bin
 READY := .venv/.ready
 
-CUDA_12 := $(CURDIR)/.cuda/bin/nvcc
-WITH_NVCC := if test -x "$(CUDA_12)"; then export CUDACXX="$${CUDACXX:-$(CUDA_12)}"; fi;
+# On PATH and not in CUDACXX, so that the install goes on if it cannot work with this machine's g++.
+WITH_NVCC := PATH="$(CURDIR)/.cuda/bin:$$PATH"
 NATIVE := CFE_CUDA_MODULE="$$(ls "$(CURDIR)"/build/native/_native*.so 2>/dev/null)"
 # Not empty if a card is older than sm_75, which CUDA 13 and torch's default build have dropped.
 OLD_CARD = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -E '^([56]\.|7\.[0-2])')
@@ -42,7 +42,8 @@ roofline: $(READY)
 
 # The CUDA kernels in build/native, without an install. It needs cmake, nvcc and PYTHON's nanobind.
 gpu-kernels:
-	$(WITH_NVCC) cmake -S . -B build/native -DCMAKE_BUILD_TYPE=Release --log-level=WARNING \
+	rm -f build/native/_native*.so
+	$(WITH_NVCC) cmake --fresh -S . -B build/native -DCMAKE_BUILD_TYPE=Release --log-level=WARNING \
 		-DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')"
 	cmake --build build/native --parallel
 
@@ -69,8 +70,8 @@ gpu-peers:
 	$(PYTHON) -m pip install --quiet --no-deps --no-compile --upgrade --target .peers \
 		liger-kernel cut-cross-entropy trl quack-kernels
 
-$(READY): pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+$(READY): pyproject.toml constraints.txt CMakeLists.txt $(wildcard kernels/csrc/* bindings/*)
+	$(PYTHON) -m venv $(if $(OLD_CARD),--upgrade-deps) .venv # an old pip cannot read that index
 	$(if $(OLD_CARD),$(BIN)/pip install --quiet --constraint constraints.txt --index-url $(OLD_CARD_INDEX) torch)
 	$(if $(OLD_CARD),test -n "$$CUDACXX" || ! command -v micromamba >/dev/null || $(MAKE) cuda-12)
 	$(WITH_NVCC) $(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"

@@ -27,7 +27,9 @@ TESTS = {
     "heads": ["tests/ops/test_attention.py", "-k", "head_size"],
     "compiler": ["tests/ops/test_registration.py"],
     "graphs": ["tests/train/test_graphs.py"],
-    "models": ["tests/hf"],
+    "models": ["tests/hf/test_patch.py"],
+    "causal": ["tests/hf/test_causal.py", "tests/train/test_causal_runs.py"],
+    "self-check": ["tests/test_selfcheck.py", "-k", "each_check"],
     "trainer": ["tests/train/test_step.py", "tests/train/test_train.py"],
 }
 # On the CUDA back end, whatever the card would choose. Nothing compiles, so three processes are enough.
@@ -49,6 +51,8 @@ BENCHMARKS = {
 # These take minutes, so they run only when they are asked for.
 ON_REQUEST = {
     "roofline": (450, ["bench/test_roofline.py", "-k", "measurement"]),
+    "e3-speed": (450, ["bench/test_e3.py"]),
+    "train-speed": (450, ["bench/test_train.py"]),
     "attention-all": (450, ["bench/test_attention.py", "--without=autotuned"]),
     "attention-flex": (450, ["bench/test_attention.py", "-k", "3584"]),
     "assembly-unpadded": (450, ["bench/test_step.py", "-k", "padding", "--without=whole"]),
@@ -103,15 +107,28 @@ def main() -> int:
     if device == "cpu" and not options.rehearse:
         parser.error("torch sees no GPU")
     parts, out = options.part or [*TESTS, *BENCHMARKS], options.out.resolve()
-    if not (options.part or (device == "cuda" and os.environ.get("CFE_CUDA_MODULE"))):
-        print("The CUDA back end's tests are left out: they need a GPU and `make gpu-kernels`.")
-        parts = [name for name in parts if name not in CUDA_TESTS]
+    results: dict[str, tuple[str, str]] = {}
+    if not options.part:
+        # Where the card chooses the CUDA back end, the other parts test it already.
+        repeats = (
+            ["cuda-ops", "cuda-models"]
+            if device == "cuda" and torch.cuda.get_device_capability() < (8, 0)
+            else []
+        )
+        if not (device == "cuda" and os.environ.get("CFE_CUDA_MODULE")):
+            results["cuda-paths"], repeats = ("NOT BUILT", ""), list(CUDA_TESTS)
+        parts = [name for name in parts if name not in repeats]
     out.mkdir(parents=True, exist_ok=True)
 
     deadline = time.monotonic() + (math.inf if options.part else ALL_SECONDS)
-    jobs = ((x, Job(TESTS[x], TEST_SECONDS, device, x in CUDA_TESTS)) for x in parts if x in TESTS)
     crowded = device == "cuda" and torch.cuda.get_device_properties().total_memory < SIDE_BY_SIDE_BYTES
-    results = {name: job.finish() for name, job in (jobs if crowded else list(jobs))}
+
+    def start(name: str) -> Job:
+        seconds = min(TEST_SECONDS, deadline - BENCHMARKS["step-speed"][0] - time.monotonic())
+        return Job(TESTS[name], seconds, device, name in CUDA_TESTS)
+
+    jobs = ((name, start(name)) for name in parts if name in TESTS)
+    results |= {name: job.finish() for name, job in (jobs if crowded else list(jobs))}
     for name in (name for name in parts if name not in TESTS):
         seconds, arguments = (BENCHMARKS | ON_REQUEST)[name]
         arguments = [*arguments, "--benchmark-quiet", f"--benchmark-json={out / name}.json"]

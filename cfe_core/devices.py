@@ -39,7 +39,7 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
 def largest_batch(card: cards.Profile) -> int:
     """The `batch_tokens` up to which `base-cfe` should fit.
 
-    A step's memory counts twice: the graphs keep theirs while a batch of a new shape runs beside them.
+    A step's memory counts twice, as a margin: a graph's pool has gaps, and validation runs beside it.
     """
     step = (_USABLE * card.memory - _KEPT_BYTES) / 2 - _GRADIENT_BYTES - card.workspace
     return max(int(step / _TOKEN_BYTES[card.precision]) // 512 * 512, 0)

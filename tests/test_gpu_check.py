@@ -19,12 +19,12 @@ from cfe_core.train.recipe import Recipe
 
 def test_a_rehearsal_reports_every_part(tmp_path):
     script = Path(__file__).parents[1] / "bench" / "gpu_check.py"
-    names = ("norm", "step-speed", "attention-speed", "loss-speed")
+    names = ("norm", "step-speed", "attention-speed", "loss-speed", "e3-speed", "train-speed")
     parts = [f"--part={name}" for name in names]
     command = [sys.executable, script, "--out", tmp_path, "--rehearse", *parts]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, encoding="utf-8", check=False)
     assert result.returncode == 0, (tmp_path / "gpu-check.log").read_text()
-    assert [line.split()[:2] for line in result.stdout.splitlines()[-4:]] == [[name, "ok"] for name in names]
+    assert [line.split()[:2] for line in result.stdout.splitlines()[-6:]] == [[name, "ok"] for name in names]
     assert "SDPA bucketed by 8" in result.stdout
     assert "cfe_loss[groups]" in result.stdout
     steps = json.loads((tmp_path / "step-speed.json").read_text())["benchmarks"]

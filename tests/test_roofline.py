@@ -42,6 +42,6 @@ def test_base_cfe_fits_at_the_cards_largest_batch_which_is_above_the_papers(card
     tokens, case = largest_batch(card), "step, random batch"
     counts = in_a_process(f"--card={card.name}", f"--case={case}", "--side=ours", f"--tokens={tokens}")
     step = counts[card.name][case]["ours"]
-    beside_its_graph = 2 * step["peak bytes"] - step["kept bytes"]
+    with_margin = 2 * step["peak bytes"] - step["kept bytes"]
     assert tokens > 3584
-    assert 0.7 < beside_its_graph / card.memory < 0.85
+    assert 0.7 < with_margin / card.memory < 0.85

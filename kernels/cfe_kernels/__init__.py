@@ -50,7 +50,10 @@ def _best_for(device: torch.device) -> Choice:
     if (lack := compiled.lack(architecture)) is None:
         return Choice("cuda", f"{no_triton}, and the CUDA kernels are built")
     reason = f"{no_triton}, and {lack}"
-    warnings.warn(f"cfe-core runs unfused, since {reason}: {compiled.REMEDY}", stacklevel=2)
+    remedy = compiled.REMEDY + f", and with CUDAARCHS={architecture}" * (
+        architecture < cards.GTX_1080_TI.architecture
+    )
+    warnings.warn(f"cfe-core runs unfused, since {reason}: {remedy}", stacklevel=2)
     return Choice("portable", reason)
 
 

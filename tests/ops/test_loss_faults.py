@@ -323,7 +323,8 @@ def test_compiled_equals_eager(reduction):
         return both + cfe.cfe_hinge(logits, target, teacher, **options) + logits.square().mean()
 
     # Inductor reuses buffers, which is where a wrong schema shows. It takes seconds, so it runs once.
-    backend = "inductor" if reduction == "mean" and not INTERPRETED else "aot_eager"
+    too_old = DEVICE.type == "cuda" and torch.cuda.get_device_capability() < (7, 0)
+    backend = "inductor" if reduction == "mean" and not (INTERPRETED or too_old) else "aot_eager"
     compiled = torch.compile(total, fullgraph=True, backend=backend)
     torch.testing.assert_close(*(oracle.differentiate(f, [hidden, weight, bias]) for f in (compiled, total)))
 

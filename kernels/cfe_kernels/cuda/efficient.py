@@ -10,8 +10,7 @@ from torch import Tensor
 from cfe_kernels import checked_layout
 from cfe_kernels.attention_call import AttentionCall
 
-# Derived, not measured: from here on its 64-wide tiles are mostly full, and our backward pass, which gives a
-# whole segment to one block, would leave multiprocessors idle.
+# Derived, not measured: from here on its 64-wide tiles are mostly full.
 _MEAN, _LONGEST = 128, 512
 _MOST_PADDING = 64  # its buffers give each segment the longest's rows: at most this many times ours
 _ALIGNMENT = 32  # of its statistics

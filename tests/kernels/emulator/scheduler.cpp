@@ -96,7 +96,8 @@ void __syncthreads() { wait(State::at_block_barrier); }
 
 void __syncwarp() { wait(State::at_warp_barrier); }
 
-float __shfl_xor_sync(unsigned, float value, int flipped) {
+float __shfl_xor_sync(unsigned lanes, float value, int flipped) {
+  if (lanes != ~0u) std::abort();  // only whole warps are emulated
   const int turn = fibres[current].shuffles++ % 2;
   fibres[current].offered[turn] = value;
   wait(State::at_shuffle);
