@@ -1,6 +1,7 @@
 """Time on a GPU is short, so the script and the benchmarks are rehearsed here."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -22,7 +23,11 @@ def test_a_rehearsal_reports_every_part(tmp_path):
     names = ("norm", "step-speed", "attention-speed", "loss-speed", "e3-speed", "train-speed")
     parts = [f"--part={name}" for name in names]
     command = [sys.executable, script, "--out", tmp_path, "--rehearse", *parts]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, encoding="utf-8", check=False)
+    # pytest-benchmark times nothing in what it takes for one of xdist's workers.
+    alone = {name: x for name, x in os.environ.items() if not name.startswith("PYTEST_XDIST")}
+    result = subprocess.run(
+        command, cwd=tmp_path, env=alone, capture_output=True, encoding="utf-8", check=False
+    )
     assert result.returncode == 0, (tmp_path / "gpu-check.log").read_text()
     assert [line.split()[:2] for line in result.stdout.splitlines()[-6:]] == [[name, "ok"] for name in names]
     assert "SDPA bucketed by 8" in result.stdout

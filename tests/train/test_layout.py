@@ -23,6 +23,8 @@ from tests.hf.test_causal import build
 from tests.launches import Launches
 from tests.oracle import DEVICE
 
+pytestmark = pytest.mark.filterwarnings("ignore:Set timeout")  # which ranks that are not real lack
+
 # Llama 2 13B's published count, and the same formula for 24 layers of width 2,048.
 LARGE = 13_015_864_320
 SMALL = 24 * (4 * 2048**2 + 3 * 2048 * 5504 + 2 * 2048) + 2 * 32000 * 2048 + 2048

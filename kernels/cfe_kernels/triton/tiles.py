@@ -30,6 +30,7 @@ class Tiles(NamedTuple):
 
 
 _SENTENCES = {
+    16: (AttentionTile(32, 32, 2, 128), AttentionTile(32, 32, 2, 168)),
     64: (AttentionTile(32, 32, 4, 128), AttentionTile(16, 64, 4, 168)),
     128: (AttentionTile(16, 32, 4, 168), AttentionTile(16, 32, 4)),
     256: (AttentionTile(16, 32, 8), AttentionTile(16, 32, 8)),
