@@ -70,8 +70,9 @@ gpu-peers:
 	$(PYTHON) -m pip install --quiet --no-deps --no-compile --upgrade --target .peers \
 		liger-kernel cut-cross-entropy trl quack-kernels
 
+# The index for old cards needs a recent pip.
 $(READY): pyproject.toml constraints.txt CMakeLists.txt $(wildcard kernels/csrc/* bindings/*)
-	$(PYTHON) -m venv $(if $(OLD_CARD),--upgrade-deps) .venv # an old pip cannot read that index
+	$(PYTHON) -m venv $(if $(OLD_CARD),--upgrade-deps) .venv
 	$(if $(OLD_CARD),$(BIN)/pip install --quiet --constraint constraints.txt --index-url $(OLD_CARD_INDEX) torch)
 	$(if $(OLD_CARD),test -n "$$CUDACXX" || ! command -v micromamba >/dev/null || $(MAKE) cuda-12)
 	$(WITH_NVCC) $(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
