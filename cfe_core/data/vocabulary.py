@@ -135,10 +135,14 @@ class Vocabulary:
 
     def check_fits(self, model: PreTrainedModel) -> None:
         """Refuse a model whose embeddings lack some of these ids."""
-        rows = len(model.get_input_embeddings().weight), len(model.get_output_embeddings().weight)
-        if rows[0] < self.source_size or rows[1] < self.target_size:
+        tables = model.get_input_embeddings(), model.get_output_embeddings()
+        self.check_rows(model.name_or_path, *(len(table.weight) for table in tables))
+
+    def check_rows(self, name: str | Path, inputs: int, outputs: int) -> None:
+        """The same from the embeddings' sizes, for a model that no rank holds whole."""
+        if inputs < self.source_size or outputs < self.target_size:
             raise ValueError(
-                f"{model.name_or_path} has embeddings for {min(rows):,} tokens, and its tokenizer "
+                f"{name} has embeddings for {min(inputs, outputs):,} tokens, and its tokenizer "
                 f"{max(self.source_size, self.target_size):,}: resize the model's embeddings"
             )
 

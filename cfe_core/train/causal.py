@@ -60,11 +60,7 @@ def train_causal(
     if start is not None:
         config = saved_config(start, recipe)
         check_initial(start, first)
-        if config.vocab_size < vocabulary.target_size:
-            raise ValueError(
-                f"{start} has embeddings for {config.vocab_size:,} tokens, and its tokenizer "
-                f"{vocabulary.target_size:,}: resize the model's embeddings"
-            )
+        vocabulary.check_rows(start, config.vocab_size, config.vocab_size)
         model = causal_model(config, start, recipe, ranks)
     tasks = ", ".join(" ".join(task) for task in prompts.tasks)
     run = Run(Path(out), recipe, identify(stores, held_out, model, ranks) | {"languages": tasks}, ranks)
