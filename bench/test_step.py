@@ -10,7 +10,8 @@ import torch
 from bench import assembly
 from bench.floors import products
 from cfe_core.data.batches import Batches
-from cfe_core.data.store import Scores, Sentences
+from cfe_core.data.scores import Scores
+from cfe_core.data.store import Sentences
 from cfe_core.demo.comparison import our_step, padded, stock_step
 from cfe_core.devices import default_device, fastest_dtype
 from cfe_core.hf import patch

@@ -8,10 +8,12 @@ from collections.abc import Sequence
 
 import typer
 
+from cfe_core.cli.average import average
 from cfe_core.cli.demo import demo
 from cfe_core.cli.evaluate import evaluate
 from cfe_core.cli.info import info
 from cfe_core.cli.prepare import prepare
+from cfe_core.cli.report import report
 from cfe_core.cli.score import score
 from cfe_core.cli.show import show
 from cfe_core.cli.train import train
@@ -24,7 +26,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (demo, prepare, show, score, train, translate, evaluate, info):
+for command in (demo, prepare, show, score, train, average, translate, evaluate, report, info):
     app.command()(command)
 
 

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cfe_core.data.store import Scores, Sentences
+from cfe_core.data.scores import Scores
+from cfe_core.data.store import Sentences
 from cfe_core.packed import IGNORE, PackedPairs, PackedText
 
 _ROW_TILE = 16  # tensor cores sum over the tokens in multiples of this

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
@@ -30,6 +32,22 @@ def staged(folder: Path) -> Iterator[Path]:
         if old.exists() and not folder.exists():  # interrupted between the two renames
             old.rename(folder)
         shutil.rmtree(scratch)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps other processes from working on `folder`. The lock ends with its process, however that ends."""
+    folder = folder.resolve()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder.with_name(f".{folder.name}.lock"))
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise ValueError(f"another process is working on {folder}: wait for it, or end it") from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def recover(folder: Path) -> None:

@@ -5,34 +5,33 @@ source.bin, source.offsets      int32 ids; int64 [n + 1], where each sentence st
 target.bin, target.offsets      the same for the labels
 text.bin, text.offsets          the targets as they were written, in UTF-8
 documents.offsets               optional: int64 [documents + 1], the pair that opens each
-scores/scores.json              {"teacher": ..., "fingerprint": ..., "grouped": ..., "files": ...}
-scores/nll.bin, starts.bin      float32 and bool, one for each target token
+scores/                         optional: see scores.py
 and the tokenizer's own files
 
 Plain text is targets alone: it has no source.* and no text.* files.
 """
 
 import hashlib
-import json
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
+from cfe_core.data.manifest import check_digests, digests, map_array, read_json, write_json
+from cfe_core.data.scores import SCORES, Scores, read_scores, write_scores
 from cfe_core.data.staging import staged
 from cfe_core.data.vocabulary import Vocabulary
 
 VERSION = 1
 MANIFEST = "store.json"
-SCORES = "scores"
 _COLUMNS = {"source": "<i4", "target": "<i4", "text": "u1"}
 _DOCUMENTS = "documents.offsets"
-_OFFSET, _NLL, _START = "<i8", "<f4", "?"
+_OFFSET = "<i8"
 
 Kind = Literal["pairs", "text"]
 
@@ -65,19 +64,6 @@ class Sentences:
         """Where a sentence lies in `tokens`, and in any array aligned with them."""
         index = range(len(self))[index]
         return slice(int(self.offsets[index]), int(self.offsets[index + 1]))
-
-
-@dataclass(frozen=True, eq=False)
-class Scores:
-    """A teacher's NLL for each target token; +inf leaves a token out of the hinge.
-
-    `starts` is true where a token opens a hinge group, whose NLL is the sum over its tokens.
-    It is None when each token is a group of its own.
-    """
-
-    teacher: str
-    nll: np.ndarray
-    starts: np.ndarray | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,8 +118,8 @@ class Store:
         with staged(Path(path)) as folder:
             count = _write_columns(folder, chunks, ["target"] if kind == "text" else list(_COLUMNS))
             vocabulary.save(folder)
-            files = _digests(folder)
-            _write_json(
+            files = digests(folder)
+            write_json(
                 folder / MANIFEST, version=VERSION, pairs=count, fingerprint=_fingerprint(files), files=files
             )
         return cls.open(path)
@@ -144,11 +130,11 @@ class Store:
         path = Path(path)
         if not (path / MANIFEST).is_file():
             raise ValueError(f"{path} is not a folder of prepared data: make one with `cfe prepare`")
-        if (version := _read_json(path / MANIFEST, "version")[0]) != VERSION:
+        if (version := read_json(path / MANIFEST, "version")[0]) != VERSION:
             raise ValueError(
                 f"{path} has format version {version}, and this cfe-core reads {VERSION}: upgrade it"
             )
-        count, fingerprint, files = _read_json(path / MANIFEST, "pairs", "fingerprint", "files")
+        count, fingerprint, files = read_json(path / MANIFEST, "pairs", "fingerprint", "files")
         vocabulary = Vocabulary.load(path)
         absent = Sentences(np.zeros(0, np.int32), np.broadcast_to(np.int64(0), count + 1))
         source, target, texts = (
@@ -158,56 +144,20 @@ class Store:
         if verify:
             _check_ids(path / "source.bin", source, vocabulary.source_size)
             _check_ids(path / "target.bin", target, vocabulary.target_size)
-            _check_digests(path, files, "prepare the data again")
+            check_digests(path, files, "prepare the data again")
         store = cls(path, vocabulary, source, target, fingerprint, None, documents, texts)
-        return (
-            replace(store, scores=store._read_scores()) if with_scores and (path / SCORES).exists() else store
-        )
+        return replace(store, scores=read_scores(store)) if with_scores else store
 
     def add_scores(self, scores: Scores) -> Self:
         """Save `scores` in place of any earlier ones, and return the store with them."""
-        self._check(scores)
-        with staged(self.path / SCORES) as folder:
-            scores.nll.astype(_NLL, copy=False).tofile(folder / "nll.bin")
-            if scores.starts is not None:
-                scores.starts.astype(_START, copy=False).tofile(folder / "starts.bin")
-            grouped = scores.starts is not None
-            _write_json(
-                folder / "scores.json",
-                teacher=scores.teacher,
-                fingerprint=self.fingerprint,
-                grouped=grouped,
-                files=_digests(folder),
-            )
-        return replace(self, scores=self._read_scores())
-
-    def _read_scores(self) -> Scores:
-        folder, count = self.path / SCORES, len(self.target.tokens)
-        teacher, fingerprint, grouped, files = _read_json(
-            folder / "scores.json", "teacher", "fingerprint", "grouped", "files"
-        )
-        if fingerprint != self.fingerprint:
-            raise ValueError(f"the scores in {self.path} were made for other data: run `cfe score` again")
-        starts = _map(folder / "starts.bin", _START, count) if grouped else None
-        scores = Scores(teacher, _map(folder / "nll.bin", _NLL, count), starts)
-        self._check(scores)
-        _check_digests(folder, files, "run `cfe score` again")
-        return scores
-
-    def _check(self, scores: Scores) -> None:
-        shape = self.target.tokens.shape
-        if scores.nll.shape != shape or (scores.starts is not None and scores.starts.shape != shape):
-            raise ValueError(f"{self.path} needs one score for each of its {shape[0]} target tokens")
-        if not scores.nll.min() > -np.inf:
-            raise ValueError(f"the teacher's scores for {self.path} hold NaN or -inf")
-        if scores.starts is not None and not scores.starts[self.target.offsets[:-1]].all():
-            raise ValueError(f"a group of the teacher's scores for {self.path} runs across two sentences")
+        write_scores(self, scores)
+        return replace(self, scores=read_scores(self))
 
 
 def own_entries(path: Path) -> set[str] | None:
     """The names that a store wrote into its folder, or None if the folder is no store."""
     try:
-        _, _, files = _read_json(path / MANIFEST, "version", "pairs", "files")
+        _, _, files = read_json(path / MANIFEST, "version", "pairs", "files")
     except (ValueError, OSError):
         return None
     return {MANIFEST, SCORES, *files}
@@ -243,45 +193,12 @@ def _check_ids(file: Path, side: Sentences, size: int) -> None:
 
 
 def _read_column(folder: Path, name: str, count: int) -> Sentences:
-    offsets = _map(folder / f"{name}.offsets", _OFFSET, count + 1)
+    offsets = map_array(folder / f"{name}.offsets", _OFFSET, count + 1)
     if offsets[0] != 0 or (offsets[1:] <= offsets[:-1]).any():
         raise ValueError(f"{folder / name}.offsets is damaged: offsets must start at 0 and increase")
-    return Sentences(_map(folder / f"{name}.bin", _COLUMNS[name], int(offsets[-1])), offsets)
-
-
-def _map(file: Path, dtype: str, count: int) -> np.ndarray:
-    if (size := file.stat().st_size) != (expected := count * np.dtype(dtype).itemsize):
-        raise ValueError(f"{file} has {size:,} bytes where {expected:,} are expected: was it copied whole?")
-    return np.asarray(np.memmap(file, dtype, mode="r"))  # a plain view: the subclass is slow to slice
-
-
-def _digest(file: Path) -> str:
-    with file.open("rb") as handle:
-        return hashlib.file_digest(handle, "sha256").hexdigest()
-
-
-def _digests(folder: Path) -> dict[str, str]:
-    return {file.name: _digest(file) for file in sorted(folder.iterdir()) if file.is_file()}
-
-
-def _check_digests(folder: Path, files: dict[str, str], advice: str) -> None:
-    for name, digest in files.items():
-        if _digest(folder / name) != digest:
-            raise ValueError(f"the contents of {folder / name} are not those that were written: {advice}")
+    return Sentences(map_array(folder / f"{name}.bin", _COLUMNS[name], int(offsets[-1])), offsets)
 
 
 def _fingerprint(files: dict[str, str]) -> str:
     ids = ("source.offsets", "source.bin", "target.offsets", "target.bin", _DOCUMENTS)
     return hashlib.sha256(b"".join(bytes.fromhex(files.get(name, "")) for name in ids)).hexdigest()
-
-
-def _write_json(file: Path, **fields: object) -> None:
-    file.write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
-
-
-def _read_json(file: Path, *keys: str) -> list[Any]:
-    try:
-        fields = json.loads(file.read_bytes())
-        return [fields[key] for key in keys]
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{file} is damaged: expected JSON with {', '.join(keys)}") from error

@@ -17,18 +17,35 @@ from cfe_core.ops.dropout import dropout
 from cfe_core.packed import PackedPairs, PackedText
 
 
-def decoder_states(model: Any, batch: PackedPairs) -> Tensor:
+def decoder_states(model: Any, batch: PackedPairs, printed: bool = False) -> Tensor:
     """The decoder's final states: [tokens, width], or [2·tokens, width] given teacher scores."""
-    family, encoder, decoder = family_of(model), model.model.encoder, model.model.decoder
+    memory, embedded = encode(model, batch)
+    return decode(model, batch, memory, embedded, printed=printed)
+
+
+def encode(model: Any, batch: PackedPairs) -> tuple[Tensor, Tensor]:
+    """The encoder's output, and what the decoder's embedding gives for the batch's decoder inputs."""
+    family, encoder = family_of(model), model.model.encoder
     if (span := max(batch.source.span, batch.decoder.span)) > longest_sentence(model):
         raise ValueError(f"the model has {longest_sentence(model)} positions, and the batch needs {span}")
-    source, target = _look_up(encoder.embed_tokens, decoder.embed_tokens, batch)
-
+    source, target = _look_up(encoder.embed_tokens, model.model.decoder.embed_tokens, batch)
     source = _add_positions(encoder, family, source, batch.source)
-    memory = _run_stack(encoder, source, None, LayerPlan(family.pre_norm, batch.source_attention))
+    return _run_stack(encoder, source, None, LayerPlan(family.pre_norm, batch.source_attention)), target
 
-    target = _add_positions(decoder, family, target, batch.decoder)
-    plan = LayerPlan(family.pre_norm, batch.decoder_attention, batch.cross_attention, len(target))
+
+def decode(
+    model: Any,
+    batch: PackedPairs,
+    memory: Tensor,
+    embedded: Tensor,
+    *,
+    scale: bool = True,
+    printed: bool = False,
+) -> Tensor:
+    """The decoder's final states. Without `scale`, its inputs are no embeddings, and keep their size."""
+    family, decoder = family_of(model), model.model.decoder
+    target = _add_positions(decoder, family, embedded, batch.decoder, scale)
+    plan = LayerPlan(family.pre_norm, batch.decoder_attention, batch.cross_attention, len(target), printed)
     stacked = target if batch.teacher_nll is None else torch.cat([target, target])
     return _run_stack(decoder, stacked, memory, plan)
 
@@ -44,10 +61,14 @@ def _look_up(source_table: Any, target_table: Any, batch: PackedPairs) -> tuple[
     return source_table(ids[0]), target_table(ids[1])
 
 
-def _add_positions(stack: Any, family: Family, embedded: Tensor, text: PackedText) -> Tensor:
+def _add_positions(
+    stack: Any, family: Family, embedded: Tensor, text: PackedText, scale: bool = True
+) -> Tensor:
     table = family.positions(stack.embed_positions, embedded.new_empty(1, text.span, 1))
     positions = F.embedding(text.positions + 1, F.pad(table, (0, 0, 1, 0)))
-    hidden = torch.add(positions, embedded, alpha=stack.embed_scale if family.scales_embedding else 1)
+    hidden = torch.add(
+        positions, embedded, alpha=stack.embed_scale if scale and family.scales_embedding else 1
+    )
     return stack.layernorm_embedding(hidden) if family.embedding_norm else hidden
 
 

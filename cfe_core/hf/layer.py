@@ -29,6 +29,7 @@ class LayerPlan(NamedTuple):
     self_attention: Segments
     cross_attention: Segments | None = None
     first_pass: int = 0  # rows
+    printed: bool = False  # the second pass attends as the paper's Eq. 3 is printed, and reads no constant
     # Given, the layer ends with this norm and returns (hidden, operand). One that a hook watches gets none,
     # and returns hidden alone, as the stock layer does.
     closing_norm: nn.Module | None = None
@@ -56,15 +57,19 @@ def packed_layer(
     attention = layer.self_attn
     qkv = _project(operand, attention.q_proj, attention.k_proj, attention.v_proj)
     mixed = _attend(attention, plan.self_attention, qkv)
-    hidden, operand = close(attention.out_proj, mixed, rows if memory is None else plan.first_pass)
+    hidden, operand = close(
+        attention.out_proj, mixed, rows if memory is None or plan.printed else plan.first_pass
+    )
 
     if memory is not None and plan.cross_attention is not None:
         attention = layer.encoder_attn
-        qkv = [attention.q_proj(operand), *_project(memory, attention.k_proj, attention.v_proj)]
-        constant = _ones_constant(attention, memory) if rows > plan.first_pass else None
-        hidden, operand = close(
-            attention.out_proj, _attend(attention, plan.cross_attention, qkv), rows, constant
-        )
+        queries, keys_values = attention.q_proj(operand), _project(memory, attention.k_proj, attention.v_proj)
+        if plan.printed:
+            mixed = _attend_as_printed(attention, plan.cross_attention, queries, keys_values, plan.first_pass)
+        else:
+            mixed = _attend(attention, plan.cross_attention, [queries, *keys_values])
+        constant = _ones_constant(attention, memory) if rows > len(mixed) else None
+        hidden, operand = close(attention.out_proj, mixed, rows, constant)
 
     hidden, operand = close(layer.fc2, _expand(layer, operand), 0 if plan.closing_norm is None else rows)
     if memory is None and hidden.dtype == torch.float16:
@@ -118,6 +123,16 @@ def _attend(attention: Any, segments: Segments, qkv: list[Tensor]) -> Tensor:
     by_head = [x.unflatten(1, (-1, attention.head_dim)) for x in qkv]
     p = attention.dropout * attention.training
     return segments.attend(by_head, attention.num_heads, p, attention.scaling).flatten(1)
+
+
+def _attend_as_printed(
+    attention: Any, segments: Segments, queries: Tensor, keys_values: list[Tensor], first_pass: int
+) -> Tensor:
+    """Attention for the first pass, and below it softmax(Q/√d) within each head for the second."""
+    first, second = queries.tensor_split([first_pass])
+    mixed = _attend(attention, segments, [first, *keys_values])
+    spread = (second.unflatten(1, (-1, attention.head_dim)) * attention.scaling).softmax(-1)
+    return torch.cat([mixed, spread.flatten(1).to(mixed.dtype)])
 
 
 def _ones_constant(attention: Any, memory: Tensor) -> Tensor:

@@ -32,15 +32,23 @@ class LossSettings(NamedTuple):
         return {"label_smoothing": self.label_smoothing, "smoothing": self.smoothing, "reduction": "sum"}
 
 
+def _logits_bias(model: Any) -> Tensor | None:
+    return model.final_logits_bias[0] if family_of(model).logits_bias else None
+
+
+def logits_of(model: Any, states: Tensor) -> Tensor:
+    bias = _logits_bias(model)
+    return model.lm_head(states) if bias is None else model.lm_head(states) + bias
+
+
 def sums_from_states(
     model: Any, settings: LossSettings, states: Tensor, batch: PackedPairs
 ) -> dict[str, Tensor]:
     """The loss and its detached parts, each summed over the tokens."""
-    head, labels = model.lm_head, batch.labels
-    bias = model.final_logits_bias[0] if family_of(model).logits_bias else None
+    head, labels, bias = model.lm_head, batch.labels, _logits_bias(model)
     passes = [states] if batch.teacher_nll is None else [*states.unflatten(0, (2, len(labels)))]
     if not is_plain(head):
-        logits = [head(x) if bias is None else head(x) + bias for x in passes]
+        logits = [logits_of(model, x) for x in passes]
         return sums_from_logits(settings, logits, labels, batch.teacher_nll, batch.groups)
     if head.bias is not None:
         bias = head.bias if bias is None else bias + head.bias

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from cfe_core.data.store import Scores, Store
+from cfe_core.data.scores import Scores
+from cfe_core.data.store import Store
 from cfe_core.progress import progress
 from cfe_core.teacher.alignment import align
 from cfe_core.teacher.language_model import Teacher

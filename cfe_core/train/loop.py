@@ -16,8 +16,18 @@ from cfe_core.train.run import Position, Run
 from cfe_core.train.step import Step
 
 
-def fit(step: Step, data: Feed, valid: HeldOut | None, run: Run, export: Callable[[Path], None]) -> Position:
-    """Trains from where `run` stands until the recipe says stop. `export` writes the model's folder."""
+def fit(
+    step: Step,
+    data: Feed,
+    valid: HeldOut | None,
+    run: Run,
+    export: Callable[[Path], None],
+    measure: Callable[[], dict[str, float]] = dict,
+) -> Position:
+    """Trains from where `run` stands until the recipe says stop.
+
+    `export` writes the model's folder, and `measure` gives what a validation logs beside its loss.
+    """
     recipe, at, meter = step.recipe, run.start(step), _Meter()
     planned = min(filter(None, (recipe.max_steps, data.steps)), default=None)
     with progress("train", planned, done=at.step, quiet=not step.ranks.leads) as bar:
@@ -40,6 +50,7 @@ def fit(step: Step, data: Feed, valid: HeldOut | None, run: Run, export: Callabl
                 at.best_step = at.step
             elif milestone:
                 line["valid_loss"] = loss = _validate(step, valid, at, scheduled)
+                line |= measure()
                 bar.print(f"step {at.step:,}: validation loss {loss:.4f}, best at step {at.best_step:,}")
             run.log({"step": at.step, **data.place(at.epoch - (at.batch == 0)), **line})
             if saving:

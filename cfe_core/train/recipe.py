@@ -16,13 +16,14 @@ from cfe_core.train.stages import Stage, scheduled_stages
 # A run may be resumed with other values of these.
 ADJUSTABLE = (
     *("max_steps", "max_epochs", "min_epochs", "patience"),
+    *("max_minutes", "keep_checkpoints", "tensorboard", "bleu_pairs"),
     *("log_every", "save_every", "beam", "length_penalty", "cuda_graph"),
     *("activation_checkpointing", "compile", "pipeline_parallel", "tensor_parallel", "shards"),
 )
 # Keys that mean something to one kind of model only.
 _FOR_ENCODER_DECODERS = (
     *("objective", "margin", "hinge", "activation_dropout", "decay_steps", "batch_tokens"),
-    *("max_epochs", "min_epochs", "patience"),
+    *("max_epochs", "min_epochs", "patience", "second_pass", "horizon", "bleu_pairs"),
 )
 _FOR_CAUSAL_MODELS = (
     *("key_value_heads", "tied_embeddings", "data", "row_length", "batch_rows", "concat", "steps"),
@@ -34,11 +35,13 @@ _FOR_CAUSAL_MODELS = (
 class Recipe:
     """The defaults are Transformer base as the CFE paper trains it. 0 turns a limit off."""
 
-    objective: Literal["mle", "cfe"] = "mle"
+    objective: Literal["mle", "cfe", "no-cl", "ss", "cass", "tfn"] = "mle"
     label_smoothing: float = 0.1
     smoothing: Literal["torch", "fairseq"] = "fairseq"
     margin: float = 0.1
     hinge: Literal["token", "sentence"] = "token"
+    second_pass: Literal["constant", "printed"] = "constant"
+    horizon: int = 300_000  # steps, over which scheduled sampling runs its course
 
     # The shape of a new model. One that training starts from keeps its own.
     width: int = 512
@@ -82,6 +85,10 @@ class Recipe:
     valid_every: int = 0  # steps; 0: after each epoch
     save_every: int = 0  # steps; the run is also saved at each validation
     log_every: int = 50
+    max_minutes: float = 0.0  # of one call, which then saves and stops
+    keep_checkpoints: int = 0  # the models of this many last validations, for averaging
+    tensorboard: bool = False
+    bleu_pairs: int = 0  # each validation translates this many of its pairs, greedily
 
     # Saved with the model, for `generate`.
     beam: int = 6

@@ -14,7 +14,7 @@ Table = dict[str, Any]
 
 _POSITIVE = (
     *("width", "layers", "heads", "feed_forward", "positions"),
-    *("learning_rate", "batch_tokens", "accumulate", "log_every", "beam"),
+    *("learning_rate", "batch_tokens", "accumulate", "log_every", "beam", "horizon"),
     *("batch_rows", "weight", "epochs", "context_sentences", "pipeline_parallel", "tensor_parallel"),
 )
 _SHARES = ("dropout", "attention_dropout", "activation_dropout", "label_smoothing", "beta1", "beta2")

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cfe_core.data.batches import Batches
-from cfe_core.data.store import Scores, Sentences
+from cfe_core.data.scores import Scores
+from cfe_core.data.store import Sentences
 
 
 def sentences(lengths, first=0):

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from cfe_core.data.prepare import Filter, prepare
-from cfe_core.data.store import Scores, Store
+from cfe_core.data.scores import Scores
+from cfe_core.data.store import Store
 from tests.pretrained import write_lines
 from tests.tokenizers import ENGLISH, GERMAN, published
 

@@ -5,7 +5,8 @@ import shutil
 import numpy as np
 import pytest
 
-from cfe_core.data.store import Pair, Scores, Store
+from cfe_core.data.scores import Scores
+from cfe_core.data.store import Pair, Store
 from cfe_core.data.vocabulary import Vocabulary
 from tests.tokenizers import TEXTS
 

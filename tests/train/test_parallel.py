@@ -13,7 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from cfe_core.data.prepare import prepare
-from cfe_core.data.store import Scores
+from cfe_core.data.scores import Scores
 from cfe_core.train import Recipe, train
 from tests.hf.test_causal import build
 from tests.pretrained import write_lines

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from cfe_core.data.batches import Batches
-from cfe_core.data.store import Scores, Sentences
+from cfe_core.data.scores import Scores
+from cfe_core.data.store import Sentences
 from cfe_core.demo.comparison import padded, stock_loss
 from cfe_core.hf import patch
 from cfe_core.train import Recipe

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from cfe_core.cli import main
 from cfe_core.data.prepare import prepare
-from cfe_core.data.store import Scores
+from cfe_core.data.scores import Scores
 from cfe_core.devices import default_device
 from cfe_core.evaluate.decoding import load_translator, translate
 from cfe_core.train import Recipe, train

@@ -1,0 +1,2 @@
+def average() -> None:
+    """Average checkpoints."""

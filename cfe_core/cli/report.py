@@ -1,0 +1,2 @@
+def report() -> None:
+    """Plot runs side by side."""
