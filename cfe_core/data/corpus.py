@@ -1,47 +1,170 @@
-"""The one reader of lines. Line `n` of a file is the same line for every command."""
+"""The one reader of lines. Line `n` of a file is the same line for every command.
 
+Text comes out as it was written, since BLEU depends on that. Accents are composed where it becomes ids.
+"""
+
+import codecs
+import gzip
+import io
+import re
+import sys
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, groupby, zip_longest
+from contextlib import ExitStack
+from itertools import accumulate, chain, groupby, repeat, zip_longest
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-MAX_LINE_BYTES = 1 << 20
+MAX_LINE = 1_000_000  # characters
+STANDARD_INPUT = "-"
+_BLOCK = 1 << 16  # bytes; under MAX_LINE, so only a line that spans blocks can be too long
+# Some of these would decode, and pass for lines of text.
+_PACKED = re.compile(rb"PK\x03\x04|\xfd7zXZ\0|BZh\d1AY&SY|\x28\xb5\x2f\xfd|PAR1\x15|(?s:.{257})ustar[\0 ]")
+_WIDE = re.compile(rb"\xff\xfe|\xfe\xff|\0?(?:[^\0]\0){8}")
 
 
-def read_lines(file: str | Path) -> Iterator[str]:
-    """The lines of a UTF-8 file, without their ends."""
-    with Path(file).open("rb") as stream:
-        yield from decode_lines(stream, str(file))
+def read_lines(file: str | Path, encoding: str = "utf-8") -> Iterator[str]:
+    """Every line, blank ones too, of a file or of standard input ("-"), gzipped or not.
+
+    Only LF ends a line: a stray CR, form feed or U+2028 would shift one side of a corpus.
+    """
+    return chain.from_iterable(_lines(_blocks(file), name_of(file), encoding))
 
 
 def decode_lines(stream: BinaryIO, name: str) -> Iterator[str]:
-    """Only LF ends a line: a stray CR, form feed or U+2028 would shift one side of a corpus."""
-    for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_BYTES + 1), b""), start=1):
-        if len(line) > MAX_LINE_BYTES:
-            raise ValueError(
-                f"{name}, line {number}: over {MAX_LINE_BYTES:,} bytes; expected a sentence a line"
-            )
-        try:
-            # A byte order mark is dropped from any line, since `cat` carries it into the middle of a file.
-            text = line.decode("utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise ValueError(f"{name}, line {number}: not UTF-8 ({error.reason}); save it as UTF-8") from None
-        yield text.removesuffix("\n").removesuffix("\r")
+    """The same from a stream of UTF-8."""
+    return chain.from_iterable(_lines(iter(lambda: stream.read(_BLOCK), b""), name, "utf-8"))
 
 
-def read_parallel(files: Sequence[str | Path]) -> Iterator[tuple[str, ...]]:
-    """Line `n` of every file, together. Files of unequal length raise when the shortest ends."""
-    rows = zip_longest(*map(read_lines, files))
+def read_parallel(files: Sequence[str | Path], encoding: str = "utf-8") -> Iterator[tuple[str, ...]]:
+    """Line `n` of every file, together, up to the last line that has text in any of them.
+
+    A file that ends before that line raises. A row without any text comes as empty strings.
+    """
+    check_read_once(files)
+    rows = zip_longest(*(read_lines(file, encoding) for file in files))
+    blank = 0  # rows held back, until text shows that they are not the end
     for count, row in enumerate(rows):
         if None in row:
-            lengths = [count + (line is not None) for line in row]
-            for rest in rows:
-                lengths = [length + (line is not None) for length, line in zip(lengths, rest, strict=True)]
-            sizes = ", ".join(f"{file} has {length}" for file, length in zip(files, lengths, strict=True))
-            raise ValueError(f"the files must have the same number of lines: {sizes}")
-        yield row
+            _check_only_blanks_remain(files, count, chain([row], rows))
+        elif not "".join(row).strip():
+            blank += 1
+        else:
+            if blank:
+                yield from repeat(("",) * len(files), blank)
+                blank = 0
+            yield row
+
+
+def name_of(file: str | Path) -> str:
+    return "standard input" if str(file) == STANDARD_INPUT else str(file)
+
+
+def check_read_once(files: Iterable[str | Path]) -> None:
+    if (count := sum(str(file) == STANDARD_INPUT for file in files)) > 1:
+        raise ValueError(f"standard input (-) can stand for one file, and is given for {count}")
 
 
 def document_offsets(names: Iterable[str]) -> list[int]:
     """Where each run of equal names starts, and then the end. A name that returns is another document."""
     return [0, *accumulate(sum(1 for _ in run) for _, run in groupby(names))]
+
+
+def _blocks(file: str | Path) -> Iterator[bytes]:
+    with ExitStack() as stack:
+        stream: Any = (
+            sys.stdin.buffer if str(file) == STANDARD_INPUT else stack.enter_context(Path(file).open("rb"))
+        )
+        if not isinstance(stream, io.BufferedReader):  # a program may have replaced standard input
+            stream = io.BufferedReader(stream)
+            stack.callback(stream.detach)
+        if stream.peek(2).startswith(b"\x1f\x8b"):
+            stream = gzip.GzipFile(fileobj=stream)
+        try:
+            yield from iter(lambda: stream.read1(_BLOCK), b"")
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise ValueError(f"{name_of(file)}: damaged gzip ({error}); was it copied whole?") from None
+
+
+def _lines(blocks: Iterator[bytes], name: str, encoding: str) -> Iterator[list[str]]:
+    """The lines that each block completes."""
+    decoder, count, rest = _decoder(encoding), 0, ""
+    first = next(blocks, b"")
+    _check_is_text(first, name, encoding)
+    for block in chain([first], blocks, [b""]):
+        text = rest + _decode(decoder, block, name, count + 1, encoding)
+        lines = text.split("\n")
+        rest = lines.pop()
+        if count == 0 and not lines and (not block or len(rest) > MAX_LINE) and _ends_lines_with_cr(rest):
+            raise ValueError(f"{name}: its lines end in CR alone; save it with LF or CRLF")
+        if not block and rest.lstrip("\ufeff"):
+            lines.append(rest)
+        if "\r" in text or "\ufeff" in text:
+            lines = list(map(trimmed, lines))
+        if len(lines[0] if lines else trimmed(rest)) > MAX_LINE or len(rest) > 2 * MAX_LINE:
+            raise ValueError(
+                f"{name}, line {count + 1}: over {MAX_LINE:,} characters; expected a sentence a line"
+            )
+        count += len(lines)
+        yield lines
+
+
+def trimmed(line: str) -> str:
+    """Without a byte order mark or a closing CR, which `cat` and `paste` carry into the middle of a file."""
+    return line.lstrip("\ufeff").rstrip("\r")
+
+
+def _ends_lines_with_cr(only_line: str) -> bool:
+    return "\r" in only_line.strip() and only_line.count("\r") > 1
+
+
+def _decoder(encoding: str) -> codecs.IncrementalDecoder:
+    try:
+        "".encode(encoding)  # also refuses the codecs that are not for text, such as base64
+    except LookupError:
+        raise ValueError(f"unknown encoding {encoding!r}: expected one such as cp1252 or utf-16") from None
+    return codecs.getincrementaldecoder(encoding)()
+
+
+def _decode(decoder: codecs.IncrementalDecoder, block: bytes, name: str, line: int, encoding: str) -> str:
+    state = decoder.getstate()
+    try:
+        return decoder.decode(block, final=not block)
+    except UnicodeError as error:
+        reason = getattr(error, "reason", error)
+    decoder.setstate(state)
+    for index in range(len(block)):  # again, slowly, to find the line
+        try:
+            line += decoder.decode(block[index : index + 1]).count("\n")
+        except UnicodeError:
+            break
+    raise ValueError(
+        f"{name}, line {line}: not {encoding.upper()} ({reason}); save it as UTF-8, or give its --encoding"
+    )
+
+
+def _check_is_text(start: bytes, name: str, encoding: str) -> None:
+    codec = codecs.lookup(encoding).name
+    if _PACKED.match(start):
+        raise ValueError(f"{name}: an archive or a workbook; expected text, plain or gzipped")
+    if _WIDE.match(start) and not codec.startswith(("utf-16", "utf-32")):
+        raise ValueError(
+            f"{name}, line 1: not {encoding.upper()} but UTF-16 or UTF-32; save it as UTF-8, "
+            "or give its --encoding, such as utf-16"
+        )
+    if start.startswith(codecs.BOM_UTF8) and not codec.startswith("utf-8"):
+        raise ValueError(f"{name}, line 1: not {encoding.upper()} but UTF-8; --encoding applies to all files")
+
+
+def _check_only_blanks_remain(
+    files: Sequence[str | Path], count: int, rest: Iterable[tuple[str | None, ...]]
+) -> None:
+    lengths, last_text = [count] * len(files), [count] * len(files)
+    for number, row in enumerate(rest, count + 1):
+        for column, line in enumerate(row):
+            lengths[column] += line is not None
+            if line and not line.isspace():
+                last_text[column] = number
+    if max(last_text) > count:
+        sizes = ", ".join(f"{name_of(file)} has {size}" for file, size in zip(files, lengths, strict=True))
+        raise ValueError(f"the files must have the same number of lines: {sizes}")

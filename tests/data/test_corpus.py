@@ -1,52 +1,126 @@
+import bz2
+import gzip
 import io
+import lzma
+import sys
+import tarfile
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cfe_core.data.corpus import MAX_LINE_BYTES, decode_lines, read_parallel
-from tests.pretrained import write_lines
+from cfe_core.data import corpus
+from cfe_core.data.corpus import MAX_LINE, read_lines, read_parallel
 
-ODD = "\r\t\x0b\x0c\x1c\x85\u2028\u2029\x00\"'"
-LINES = st.text(st.sampled_from(ODD) | st.characters(codec="utf-8", exclude_characters="\n\ufeff")).filter(
-    lambda line: not line.endswith("\r")
+ODD = "\r\t\x0b\x0c\x1c\x85\u2028\u2029\x00\"'e\u0301"
+LINES = st.text(st.sampled_from(ODD) | st.characters(codec="utf-8", exclude_characters="\n\ufeff")).map(
+    lambda line: line.rstrip("\r")
 )
 
 
-def decoded(content: bytes) -> list[str]:
-    return list(decode_lines(io.BytesIO(content), "corpus.de"))
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("corpus")
+
+    def save(content, name="corpus.de"):
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return folder / name
+
+    return save
 
 
 @settings(max_examples=200)
 @given(
-    st.lists(LINES, min_size=1),
-    st.sampled_from(["\n", "\r\n"]),
-    st.sampled_from(["", "\ufeff"]),
+    st.lists(LINES, min_size=2),
+    st.sampled_from(["\n", "\r\n", "\r\r\n"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "gb18030"]),
     st.booleans(),
+    st.sampled_from([bytes, gzip.compress]),
+    st.sampled_from([3, 16, 1 << 16]),
 )
-def test_lines_come_back_however_the_file_was_saved(lines, end, mark, last_end):
-    text = mark + end.join(lines) + (end if last_end or not lines[-1] else "")
-    assert decoded(text.encode()) == lines
+def test_lines_come_back_however_the_file_was_saved(saved, lines, end, encoding, last_end, pack, block):
+    text = end.join(lines) + (end if last_end or not lines[-1] else "")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(corpus, "_BLOCK", block)
+        assert list(read_lines(saved(pack(text.encode(encoding))), encoding.removesuffix("-sig"))) == lines
 
 
-def test_a_mark_that_cat_moved_into_a_file_is_dropped():
-    assert decoded("\ufeffeins\n\ufeffzwei\n".encode()) == ["eins", "zwei"]
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_dash_is_standard_input_whatever_the_locale(monkeypatch, pack):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(pack("schön\n\n".encode())), "ascii"))
+    assert (list(read_lines("-")), sys.stdin.closed) == (["schön", ""], False)
+    with pytest.raises(ValueError, match="can stand for one file"):
+        list(read_parallel(["-", "-"]))
 
 
-def test_another_encoding_is_refused_with_its_file_and_line():
-    with pytest.raises(ValueError, match=r"corpus\.de, line 2: not UTF-8"):
-        decoded("gut\nschön\n".encode("latin-1"))
+def test_files_that_cat_joined_are_read_as_they_were(saved):
+    parts = ["\ufeffeins\n".encode(), "\ufeffzwei\r\n".encode(), "\ufeff".encode()]
+    for content in (parts, map(gzip.compress, parts)):
+        assert list(read_lines(saved(b"".join(content)))) == ["eins", "zwei"]
 
 
-def test_a_huge_line_is_refused_before_it_is_read_whole():
-    stream = io.BytesIO(b"gut\n" + b"x" * (5 * MAX_LINE_BYTES))
-    with pytest.raises(ValueError, match="line 2: over"):
-        list(decode_lines(stream, "corpus.de"))
-    assert stream.tell() < 2 * MAX_LINE_BYTES
+def _tar():
+    with tarfile.open(fileobj=(content := io.BytesIO()), mode="w:gz") as archive:
+        archive.addfile(tarfile.TarInfo("train.de"))
+    return content.getvalue()
+
+
+MISTAKES = [
+    (b"gut\n" * 30_000 + "schön\n".encode("cp1252"), "utf-8", "line 30001: not UTF-8 .* --encoding"),
+    ("gut\nschö".encode()[:-1], "utf-8", "line 2: not UTF-8"),
+    (b"\xfe\xff" + ("gut\n" * 9000).encode("utf-16-be") + b"\xdc\0", "utf-16", "line 9001: not UTF-16"),
+    ("Guten Morgen\n".encode("utf-16"), "utf-8", "UTF-16 .* --encoding"),
+    ("Guten Morgen\n".encode("utf-16-le"), "utf-8", "UTF-16 .* --encoding"),
+    ("Guten Morgen\n".encode("utf-16-be"), "cp1252", "UTF-16 .* --encoding"),
+    ("schön\n".encode("utf-8-sig"), "cp1252", "not CP1252 but UTF-8"),
+    (b"eins\rzwei\rdrei", "utf-8", "end in CR alone"),
+    (b"eins\r" * MAX_LINE, "utf-8", "end in CR alone"),
+    (gzip.compress(b"gut\n" * 99)[:-9], "utf-8", "damaged gzip"),
+    *((packed, "latin-1", "an archive") for packed in (_tar(), lzma.compress(b"a"), bz2.compress(b"a"))),
+]
+
+
+@pytest.mark.parametrize("mistake", range(len(MISTAKES)))
+def test_what_is_not_lines_of_text_is_refused_with_its_file_and_cause(saved, mistake):
+    content, encoding, message = MISTAKES[mistake]
+    with pytest.raises(ValueError, match=rf"corpus\.de.*{message}"):
+        list(read_lines(saved(content), encoding))
+
+
+@pytest.mark.parametrize("encoding", ["utf8x", "base64"])
+def test_an_unknown_encoding_is_refused(saved, encoding):
+    with pytest.raises(ValueError, match=f"unknown encoding '{encoding}'"):
+        list(read_lines(saved("gut"), encoding))
+
+
+@pytest.mark.parametrize("end", ["", "\n", "\r\nnext"])
+def test_the_limit_on_a_line_is_exact(saved, end):
+    assert len(next(read_lines(saved("ä" * MAX_LINE + end)))) == MAX_LINE
+    with pytest.raises(ValueError, match="line 2: over 1,000,000 characters"):
+        list(read_lines(saved("gut\n" + "ä" * (MAX_LINE + 1) + end)))
+
+
+@pytest.mark.parametrize("character", [b"x", b"\r"])
+def test_a_huge_line_is_refused_before_it_is_read_whole(monkeypatch, character):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"gut\n" + character * (9 * MAX_LINE))))
+    with pytest.raises(ValueError, match="standard input, line 2: over"):
+        list(read_lines("-"))
+    assert sys.stdin.buffer.tell() < 3 * MAX_LINE
 
 
 @pytest.mark.parametrize("counts", [(3, 7), (7, 3), (0, 1)])
-def test_files_of_unequal_length_are_refused_with_both_counts(counts, tmp_path):
-    files = [write_lines(tmp_path / name, ["x"] * count) for name, count in zip("ab", counts, strict=True)]
+def test_files_of_unequal_length_are_refused_with_both_counts(saved, counts):
+    files = [saved("x\n" * count, name) for name, count in zip("ab", counts, strict=True)]
     with pytest.raises(ValueError, match=f"a has {counts[0]}, .*b has {counts[1]}"):
         list(read_parallel(files))
+
+
+@given(st.lists(st.sampled_from(["\n", " \n", "\t\r\n"])), st.lists(st.just("\n")))
+def test_empty_translations_line_up_and_surplus_blank_lines_change_nothing(saved, surplus, other):
+    files = saved("a\n\n\n\n" + "".join(surplus), "system"), saved("A\n\nC\nD\n" + "".join(other), "truth")
+    assert list(read_parallel(files)) == [("a", "A"), ("", ""), ("", "C"), ("", "D")]
+
+
+def test_text_after_surplus_blank_lines_is_a_surplus(saved):
+    with pytest.raises(ValueError, match=r"a has 1, .*b has 4"):
+        list(read_parallel([saved("a\n", "a"), saved("A\n\n\nD\n", "b")]))
