@@ -15,15 +15,15 @@ from torch.nn.utils.rnn import pad_sequence
 from cfe_core.data.batches import Batches
 from cfe_core.hf import patch
 from cfe_core.packed import IGNORE
+from cfe_core.train.objectives import cfe, likelihood
 from cfe_core.train.recipe import Recipe
 from cfe_core.train.step import Step, product_type
 
 
 def our_step(model: Any, recipe: Recipe, data: Batches, pairs: np.ndarray) -> Callable[[], Tensor]:
     """The trainer's own step on a copy of the model, from the token arrays on. It returns the loss."""
-    step = Step(
-        patch(copy.deepcopy(model), label_smoothing=recipe.label_smoothing, margin=recipe.margin), recipe
-    )
+    model = patch(copy.deepcopy(model), label_smoothing=recipe.label_smoothing, margin=recipe.margin)
+    step = Step(model, recipe, likelihood if data.scores is None else cfe)
     return lambda: step((data.load(x, step.device) for x in [pairs]), data.labels_in(pairs), 1)["loss"]
 
 

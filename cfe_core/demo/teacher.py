@@ -18,6 +18,7 @@ from cfe_core.teacher.language_model import Teacher
 from cfe_core.train.causal_models import causal_model, llama_config
 from cfe_core.train.feeds import Epochs
 from cfe_core.train.loop import fit
+from cfe_core.train.objectives import Context
 from cfe_core.train.parallel.ranks import Ranks
 from cfe_core.train.recipe import Recipe
 from cfe_core.train.run import Run
@@ -43,7 +44,7 @@ def train_teacher(texts: Sequence[str], vocabulary: Vocabulary, recipe: Recipe, 
     return teacher
 
 
-def _next_token_loss(model: Any, batch: PackedPairs, tokens: Tensor) -> dict[str, Tensor]:
+def _next_token_loss(model: Any, batch: PackedPairs, at: Context) -> dict[str, Tensor]:
     real = batch.labels != IGNORE
     starts = (batch.decoder.positions[real] == 0).nonzero()[1:, 0].tolist()
     inputs = pad_sequence(list(batch.decoder.ids[real].tensor_split(starts)), batch_first=True)
@@ -51,4 +52,4 @@ def _next_token_loss(model: Any, batch: PackedPairs, tokens: Tensor) -> dict[str
         list(batch.labels[real].tensor_split(starts)), batch_first=True, padding_value=IGNORE
     )
     hidden = model.model(inputs, use_cache=False).last_hidden_state
-    return {"loss": linear_cross_entropy(hidden, model.lm_head.weight, labels, reduction="sum") / tokens}
+    return {"loss": linear_cross_entropy(hidden, model.lm_head.weight, labels, reduction="sum") / at.tokens}

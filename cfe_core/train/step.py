@@ -1,6 +1,6 @@
 """One optimiser step: forward, backward and update, with no value read on the host."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from cfe_core.devices import fastest_dtype
-from cfe_core.packed import IGNORE, PackedPairs, PackedRows
+from cfe_core.packed import PackedPairs, PackedRows
 from cfe_core.train.blocks import wrap_blocks
 from cfe_core.train.graphs import Graphs, loaded_ahead
+from cfe_core.train.objectives import OBJECTIVES, Context, Objective, likelihood
 from cfe_core.train.optimizer import Optimizer
 from cfe_core.train.parallel.pipeline import Pipeline
 from cfe_core.train.parallel.ranks import Ranks
@@ -18,20 +19,7 @@ from cfe_core.train.recipe import Recipe
 from cfe_core.train.weights import Weights
 from cfe_kernels import backend
 
-# Given a model, a batch and a token count: "loss", summed over the batch and divided by that count,
-# and any detached parts for the log.
 Batch = PackedPairs | PackedRows
-Objective = Callable[[Any, Any, Tensor], Mapping[str, Tensor]]
-
-
-def translation_loss(model: Any, batch: Batch, tokens: Tensor) -> Mapping[str, Tensor]:
-    """The objective of a patched model: smoothed NLL, and CFE's hinge if the batch has a teacher's scores."""
-    parts = dict(model(packed=batch, num_items_in_batch=tokens, return_dict=True))
-    if "open_share" in parts:
-        parts["open_share"] = (
-            parts["open_share"] * (batch.labels != IGNORE).sum() / tokens
-        )  # so batches add up
-    return parts
 
 
 def product_type(recipe: Recipe, device: torch.device) -> torch.dtype:
@@ -58,14 +46,17 @@ class Step:
     """
 
     def __init__(
-        self, model: Any, recipe: Recipe, objective: Objective = translation_loss, ranks: Ranks | None = None
+        self, model: Any, recipe: Recipe, objective: Objective | None = None, ranks: Ranks | None = None
     ) -> None:
-        self.model, self.recipe, self.objective, self.ranks = model, recipe, objective, ranks or Ranks()
+        self.model, self.recipe, self.ranks = model, recipe, ranks or Ranks()
+        self.objective = objective or OBJECTIVES[recipe.objective]
         self.device, layout = next(model.parameters()).device, self.ranks.layout
         self.dtype = product_type(recipe, self.device)
         self.weights = Weights(model, None if layout.splits_model else self.dtype)
         self.optimizer = Optimizer(self.weights, recipe, self.ranks)
-        self._tokens = torch.zeros((), dtype=torch.int64, device=self.device)  # a graph sees a tensor change
+        self._at = Context(
+            recipe, *(torch.zeros((), dtype=torch.int64, device=self.device) for _ in range(2))
+        )
 
         wrap_blocks(self.weights.working.train(), recipe.compile, recipe.activation_checkpointing)
         plain = not (layout.splits_model or recipe.activation_checkpointing or recipe.compile)
@@ -80,7 +71,8 @@ class Step:
 
         Returns means for each label. If the loss or a gradient is not finite, the weights and moments stay.
         """
-        self._tokens.fill_(tokens)
+        self._at.tokens.fill_(tokens)
+        self._at.step.fill_(number)
         self.optimizer.learning_rate.fill_(self.recipe.learning_rate_at(number))
         batches, totals = loaded_ahead(batches, self.device), None
         if self._pipeline is None:
@@ -99,13 +91,11 @@ class Step:
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch], tokens: int) -> float:
-        """The mean loss, without dropout."""
+        """The mean smoothed NLL, without dropout."""
         self.model.eval()
-        self._tokens.fill_(tokens)
-        losses = [
-            self._pipeline.evaluate(batch) if self._pipeline else self._parts(self.model, batch)["loss"]
-            for batch in loaded_ahead(batches, self.device)
-        ]
+        self._at.tokens.fill_(tokens)
+        loss_of = self._likelihood if self._pipeline is None else self._pipeline.evaluate
+        losses = [loss_of(batch) for batch in loaded_ahead(batches, self.device)]
         self.model.train()
         return float(self.ranks.add_up({"loss": torch.stack(losses).sum()})["loss"])
 
@@ -120,14 +110,14 @@ class Step:
     def _run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments) if self.graphs is None else self.graphs.run(function, *arguments)
 
-    def _parts(self, model: Any, batch: Batch) -> Mapping[str, Tensor]:
+    def _likelihood(self, batch: Batch) -> Tensor:
         with autocast(self.device, self.dtype):
-            return self.objective(model, batch, self._tokens)
+            return likelihood(self.model, batch, self._at)["loss"]
 
     def _stage(self, batch: PackedRows, earlier: Tensor | None) -> Tensor:
         with autocast(self.device, self.dtype):
             result = self.model(
-                packed=batch, num_items_in_batch=self._tokens, earlier=earlier, return_dict=True
+                packed=batch, num_items_in_batch=self._at.tokens, earlier=earlier, return_dict=True
             )
         return result.loss if self.ranks.ends_pipeline else result
 
@@ -135,7 +125,8 @@ class Step:
         """Adds a batch to the step's gradients and to its totals, which are None for the first."""
         if totals is None:
             self.weights.begin_step()
-        parts = self._parts(self.weights.working, batch)
+        with autocast(self.device, self.dtype):
+            parts = self.objective(self.weights.working, batch, self._at)
         parts["loss"].backward()
         self.weights.collect()
         return {

@@ -1,13 +1,16 @@
 """Training an encoder-decoder: from a recipe and prepared data to a run."""
 
 import zlib
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from cfe_core.data.batches import Batches
 from cfe_core.data.pretrained import model_folder
+from cfe_core.data.scores import Scores
 from cfe_core.data.store import Store
 from cfe_core.devices import default_device
 from cfe_core.hf import patch
@@ -17,6 +20,7 @@ from cfe_core.train.inputs import check_initial, check_same_tokenizer, check_sta
 from cfe_core.train.loop import fit
 from cfe_core.train.models import new_model, saved_model, set_decoding
 from cfe_core.train.parallel.ranks import Ranks
+from cfe_core.train.quality import quality
 from cfe_core.train.recipe import Recipe
 from cfe_core.train.run import Position, Run
 from cfe_core.train.step import Step
@@ -51,9 +55,9 @@ def train_translator(
     set_decoding(model, recipe, vocabulary, int(store.target.lengths.max()))
     start_id = model.generation_config.decoder_start_token_id
 
-    def batches(pairs: Store) -> Batches:
+    def batches(pairs: Store, scores: Scores | None = None) -> Batches:
         by_sentence = recipe.hinge == "sentence"
-        result = Batches(pairs.source, pairs.target, recipe.batch_tokens, start_id, pairs.scores, by_sentence)
+        result = Batches(pairs.source, pairs.target, recipe.batch_tokens, start_id, scores, by_sentence)
         if result.longest > (limit := longest_sentence(model)):
             raise ValueError(
                 f"{pairs.path} has a sentence of {result.longest:,} tokens, and the model {limit:,} "
@@ -67,9 +71,18 @@ def train_translator(
             vocabulary.save(folder)
 
     step = Step(model.to(default_device()), recipe, ranks=ranks)
-    return fit(
-        step, Epochs(batches(store), recipe), None if held_out is None else batches(held_out), run, export
-    )
+    feed = Epochs(batches(store, _second_pass(recipe, store)), recipe)
+    if held_out is None:
+        return fit(step, feed, None, run, export)
+    checks = batches(held_out)
+    return fit(step, feed, checks, run, export, partial(quality, step, held_out, checks))
+
+
+def _second_pass(recipe: Recipe, store: Store) -> Scores | None:
+    """The scores that the decoder's second pass is held to, if it has one."""
+    if recipe.objective == "no-cl":
+        return Scores("none", np.broadcast_to(np.float32(0), store.target.tokens.shape))
+    return store.scores
 
 
 def _check_inputs(recipe: Recipe, store: Store, held_out: Store | None) -> None:

@@ -22,7 +22,7 @@ from tests.launches import Launches, counting_triton, pretend_cuda
 from tests.oracle import DEVICE, INTERPRETED, KERNELS
 
 CPU = torch.device("cpu")
-EAGER = Recipe(precision="bfloat16", clip_norm=1.0, weight_decay=0.1, cuda_graph=False)
+EAGER = Recipe("cfe", precision="bfloat16", clip_norm=1.0, weight_decay=0.1, cuda_graph=False)
 DROPOUT = {"dropout": 0.1, "attention_dropout": 0.1, "activation_dropout": 0.1}
 counted = pytest.mark.skipif(INTERPRETED or DEVICE.type == "cuda", reason="counts launches on the CPU")
 
@@ -63,6 +63,17 @@ def test_a_step_reads_no_value_on_the_host_and_launches_the_same_work_for_every_
     for launches in steps:
         assert launches.waits == []
         assert launches.shapes == steps[0].shapes
+
+
+@counted
+@pytest.mark.parametrize("objective", ["ss", "cass", "tfn"])
+def test_neither_does_a_baseline(monkeypatch, objective):
+    recipe = dataclasses.replace(EAGER, objective=objective)
+    step = Step(patch(build("marian", **DROPOUT).float()), recipe)
+    data = dataclasses.replace(corpus(70, 128), scores=None)
+    first, second = (watch(monkeypatch, step, data, [x], n) for n, x in enumerate(data.epoch((1, 0))[:2], 1))
+    assert first.waits == second.waits == []
+    assert first.shapes == second.shapes
 
 
 @counted
@@ -177,7 +188,7 @@ def test_a_batch_is_copied_on_a_stream_that_never_waits_for_the_step(monkeypatch
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 @pytest.mark.parametrize("graph", [False, True])
 def test_a_step_never_waits_for_the_gpu(graph):
-    step, data = Step(patch(build("m2m_100", **DROPOUT)), Recipe(cuda_graph=graph)), corpus(70, 128)
+    step, data = Step(patch(build("m2m_100", **DROPOUT)), Recipe("cfe", cuda_graph=graph)), corpus(70, 128)
     try:
         for number, pairs in enumerate(data.epoch(), start=1):
             torch.cuda.set_sync_debug_mode("error" if number > 2 else "default")  # a capture waits

@@ -16,7 +16,9 @@ from cfe_core.train.step import Step
 from tests.hf.test_patch import VOCABULARY, build, gradients
 from tests.oracle import DEVICE
 
-RECIPE = Recipe(precision="float32", learning_rate=0.01, warmup_steps=2, weight_decay=0.1, clip_norm=0.5)
+RECIPE = Recipe(
+    "cfe", precision="float32", learning_rate=0.01, warmup_steps=2, weight_decay=0.1, clip_norm=0.5
+)
 
 
 def corpus():
