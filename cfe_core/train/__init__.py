@@ -8,9 +8,10 @@ from cfe_core.train.parallel.layout import Layout
 from cfe_core.train.parallel.ranks import joined, world_size
 from cfe_core.train.recipe import Recipe
 from cfe_core.train.run import Position
+from cfe_core.train.stopping import Stopped
 from cfe_core.train.translation import train_translator
 
-__all__ = ["Recipe", "train"]
+__all__ = ["Position", "Recipe", "Stopped", "train"]
 
 
 def train(
@@ -22,6 +23,9 @@ def train(
     init: str | Path | None = None,
 ) -> Position:
     """Trains a new model, or `init`, into the folder `out`. Called again, it resumes.
+
+    It returns only when the run has ended, and then a further call changes no file. At Ctrl-C, SIGTERM or
+    the recipe's `max_minutes` it saves and raises `Stopped`, a `SystemExit` with a fitting status.
 
     A recipe with stages takes its data by name. Data without one is called `pairs` or `text`, as it is.
     Under `torchrun`, every rank makes this call.
