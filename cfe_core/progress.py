@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 from rich.console import Console
@@ -12,6 +12,13 @@ from rich.table import Table
 from rich.text import Text
 
 PLAIN_LINE_SECONDS = 30.0  # between lines, where standard error is a file or a pipe
+
+
+class _Console(Console):
+    """Work outlives whatever reads its progress: Ctrl-C ends a `tee` before the run has saved."""
+
+    def on_broken_pipe(self) -> None:
+        self.quiet = True
 
 
 class Bar:
@@ -35,7 +42,8 @@ class Bar:
 
     def print(self, text: str) -> None:
         """Write a line above the bar."""
-        self._console.print(Text(text), soft_wrap=True)
+        with suppress(OSError):
+            self._console.print(Text(text), soft_wrap=True)
 
     def _status(self) -> str:
         seconds = max(time.monotonic() - self._started, 1e-9)
@@ -58,7 +66,7 @@ class Bar:
 @contextmanager
 def progress(title: str, total: int | None = None, *, done: int = 0, quiet: bool = False) -> Iterator[Bar]:
     """Show a bar for the length of the block; `done` is the work that a resumed job has behind it."""
-    console = Console(stderr=True, quiet=quiet)
+    console = _Console(stderr=True, quiet=quiet)
     bar = Bar(title, total, done, console)
     if console.is_interactive:
         with Live(bar, console=console, refresh_per_second=2, redirect_stdout=False):

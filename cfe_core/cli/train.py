@@ -23,7 +23,12 @@ def train(
     valid: Annotated[Path | None, Option(help="Validation pairs, prepared with --tokenizer DATA.")] = None,
     init: Annotated[str | None, Option(help="The model to fine-tune: a folder, a run or a hub name.")] = None,
     max_steps: Annotated[int | None, Option(min=1, help="Stop after this step.")] = None,
-    save_every: Annotated[int | None, Option(min=1, help="Save every so many steps.")] = None,
+    save_every: Annotated[
+        int | None, Option(min=1, help="Steps between saves, beside one every 10 minutes.")
+    ] = None,
+    max_minutes: Annotated[
+        float | None, Option(min=0, help="Save and stop after training this long, with exit status 75.")
+    ] = None,
     seed: Annotated[int | None, Option(help="For the weights, the order of the data and dropout.")] = None,
     settings: Annotated[
         list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a key of the recipe.")
@@ -32,7 +37,7 @@ def train(
     """Train an encoder-decoder, fine-tune one with CFE, or teach a causal model to translate."""
     from cfe_core import train as training
 
-    options = {"max_steps": max_steps, "save_every": save_every, "seed": seed}
+    options = {"max_steps": max_steps, "save_every": save_every, "max_minutes": max_minutes, "seed": seed}
     given = {key: value for key, value in options.items() if value is not None}
     end = training.train(
         training.Recipe.load(recipe, settings or (), **given), _named(data), out, valid=valid, init=init

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from cfe_core.train.causal import train_causal
+from cfe_core.train.memory import advising, smaller_model
 from cfe_core.train.parallel.layout import Layout
 from cfe_core.train.parallel.ranks import joined, world_size
 from cfe_core.train.recipe import Recipe
-from cfe_core.train.run import Position
+from cfe_core.train.run import Position, claimed
 from cfe_core.train.stopping import Stopped
 from cfe_core.train.translation import train_translator
 
@@ -39,7 +40,11 @@ def train(
             f"a recipe without stages takes one --data; got {len(named)}: "
             "give all the files to one `cfe prepare`"
         )
-    with joined(Layout.of(recipe, world_size())) as ranks:
+    with (
+        joined(Layout.of(recipe, world_size())) as ranks,
+        claimed(Path(out), ranks),
+        advising(lambda: smaller_model(recipe)),
+    ):
         if recipe.stages:
             return train_causal(recipe, named, out, valid, init, ranks)
         return train_translator(recipe, named[0][1], out, valid, init, ranks)

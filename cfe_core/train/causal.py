@@ -9,6 +9,7 @@ from typing import Any
 from cfe_core.data.mixture import Mixture
 from cfe_core.data.pretrained import load_tokenizer, model_folder
 from cfe_core.data.prompts import opening_id
+from cfe_core.data.rows import PairRows
 from cfe_core.data.store import Store
 from cfe_core.train.causal_models import (
     causal_model,
@@ -18,7 +19,7 @@ from cfe_core.train.causal_models import (
     saved_config,
 )
 from cfe_core.train.inputs import check_initial, check_same_tokenizer, check_start, identify
-from cfe_core.train.loop import fit
+from cfe_core.train.loop import finished, fit
 from cfe_core.train.parallel import building
 from cfe_core.train.parallel.ranks import Ranks
 from cfe_core.train.recipe import Recipe
@@ -62,9 +63,11 @@ def train_causal(
         check_initial(start, first)
         vocabulary.check_rows(start, config.vocab_size, config.vocab_size)
         model = causal_model(config, start, recipe, ranks)
-    tasks = ", ".join(" ".join(task) for task in prompts.tasks)
-    run = Run(Path(out), recipe, identify(stores, held_out, model, ranks) | {"languages": tasks}, ranks)
+    inputs = identify({}, held_out, model, ranks) | {"stages": schedule.identity()}
+    run = Run(Path(out), recipe, inputs | {"validation's prompt": _tasks(validation)}, ranks)
     check_start(recipe, run, init)
+    if finished(recipe, schedule, run.position):  # a large model takes minutes to read
+        return run.position
 
     if run.resumes:
         start, model = run.last, None  # lets go of the initial weights before others are read
@@ -105,6 +108,13 @@ def _open(data: Named, verify: bool) -> dict[str, Store]:
             )
         stores[name] = store
     return stores
+
+
+def _tasks(validation: Mixture | None) -> str | None:
+    """A stage that is added could change them, and then no loss could be compared with the best so far."""
+    if validation is None or not isinstance(rows := validation.draw[0][0], PairRows):
+        return None
+    return ", ".join(" ".join(examples.task) for examples in rows.examples)
 
 
 def _check_together(stores: list[Store], held_out: Store | None) -> None:

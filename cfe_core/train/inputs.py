@@ -34,7 +34,7 @@ def check_start(recipe: Recipe, run: Run, init: str | Path | None) -> None:
 
 def identify(
     stores: Mapping[str, Store], held_out: Store | None, initial: Any, ranks: Ranks
-) -> dict[str, str | None]:
+) -> dict[str, Any]:
     """The inputs by their content, so that they can move to another machine with the run."""
     inputs = {
         "data": ", ".join(f"{name} {stores[name].fingerprint[:12]}".lstrip() for name in sorted(stores)),

@@ -1,30 +1,35 @@
 """A run's folder.
 
-best/        the model with the lowest validation loss; without validation data, the latest
-last/        the latest model, and in trainer/ all else that resuming needs
-log.jsonl    a line for each logged step
-recipe.json  every setting, for the reader
+best/         the model with the lowest validation loss; without validation data, the latest
+last/         the latest model, and in trainer/ all else that resuming needs
+checkpoints/  the models of the last validations, if the recipe keeps any
+log.jsonl     a line for each logged step, and in tensorboard/ the same, if the recipe asks
+recipe.json   every setting, for the reader
+
+A save happens at the instant when `last` is replaced. All else follows from it, and is made good on opening.
 """
 
 import dataclasses
-import functools
-import json
 import math
-import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cfe_core.data.staging import recover, staged
+from cfe_core.data.manifest import read_json, write_json
+from cfe_core.data.staging import locked, recover, staged, writing
+from cfe_core.train.identity import differences, identity_of
+from cfe_core.train.log import EVENTS, LINES, Log, Meter
 from cfe_core.train.parallel import storage
 from cfe_core.train.parallel.ranks import Ranks
-from cfe_core.train.recipe import ADJUSTABLE, Recipe
+from cfe_core.train.recipe import Recipe
 from cfe_core.train.step import Step
 
 VERSION = 1
-_TRAINER, _MOMENTS, _LOG, _RECIPE = "trainer", "optimizer", "log.jsonl", "recipe.json"
+LABEL = "checkpoint.json"  # in a model's folder: where it comes from
+_TRAINER, _MOMENTS, _RECIPE, _KEPT = "trainer", "optimizer", "recipe.json", "checkpoints"
 _STATE = f"{_TRAINER}/state.json"
 
 
@@ -33,114 +38,132 @@ class Position:
     """How far a run has come."""
 
     step: int = 0
-    epoch: int = 0  # finished ones
-    batch: int = 0  # finished ones of the current epoch
+    epoch: int = 0  # finished ones, or stages
+    done: int = 0  # pairs of the current epoch, or steps of the current stage
     best_loss: float = math.inf
     best_step: int = 0
+    validated_step: int = 0  # the latest; without validation data, where one was due
     # Patience counts the scheduled validations alone, so that stopping a run and extending it costs none.
     loss_to_beat: float = math.inf
     stale: int = 0
 
 
+def claimed(path: Path, ranks: Ranks) -> AbstractContextManager[None]:
+    """Keeps other processes out of a run. The lock lies inside, so the folder may be a mount point."""
+    return ranks.within(lambda: locked(path / "last"))
+
+
+def checkpoints(run: Path) -> list[Path]:
+    """The models that a run has kept, oldest first."""
+    steps = {x: x.name.removeprefix("step-") for x in (run / _KEPT).glob("step-*")}
+    return sorted((x for x in steps if steps[x].isdecimal()), key=lambda x: int(steps[x]))
+
+
 class Run:
-    """Opens a new run, or one that was begun with the same recipe and `inputs`.
+    """Opens a new run, or one that was begun with the same recipe and `inputs`, in a `claimed` folder.
 
     Those are fingerprints by name. One that is left out is not compared.
     Several ranks must all see the folder, and all make every call.
     """
 
     def __init__(
-        self, path: Path, recipe: Recipe, inputs: dict[str, str | None], ranks: Ranks | None = None
+        self, path: Path, recipe: Recipe, inputs: Mapping[str, Any], ranks: Ranks | None = None
     ) -> None:
-        self._ranks = ranks or Ranks()
+        self._ranks, self._recipe = ranks or Ranks(), recipe
         self.path, self.last, self.best = path, path / "last", path / "best"
-        self._recipe = dataclasses.asdict(recipe)
-        self._identity = {key: value for key, value in self._recipe.items() if key not in ADJUSTABLE} | inputs
-        for folder in (self.last, self.best):
-            self._ranks.first(functools.partial(recover, folder))
-        self._saved = self._read_state() if (self.last / _STATE).exists() else None
-        if self._saved is not None:
-            self._identity = self._saved["identity"]
-        # A run that stopped before its first save has left only its recipe and its log.
-        elif path.exists() and {x.name for x in path.iterdir()} not in (set(), {_RECIPE}, {_RECIPE, _LOG}):
-            raise ValueError(f"{path} is not empty and holds no run to resume: choose another --out")
+        self._log, self._identity = Log(path, recipe.tensorboard), identity_of(recipe, inputs)
+        self._ranks.first(lambda: recover(self.last))
+        self.resumes = (self.last / _STATE).exists()
+        self.position, self._log_bytes, self._meter = Position(), 0, dict[str, Any]()
+        if self.resumes:
+            self._read_state(inputs)
+        else:
+            self._check_unused()
+        self._ranks.first(self._repair)
 
-    @property
-    def resumes(self) -> bool:
-        return self._saved is not None
-
-    def start(self, step: Step) -> Position:
-        """Puts the optimiser and the log back as they were at the last save."""
-        position = Position(**self._saved["position"]) if self._saved else Position()
-        if self._saved:
+    @contextmanager
+    def training(self, step: Step) -> Iterator[Meter]:
+        """Puts the optimiser back as it was at the last save, and yields the next log line's sums."""
+        if self.resumes:
             index = self.last / _TRAINER / storage.index_of(_MOMENTS)
             storage.read([index.with_name(name) for name in storage.files_in(index)], step.optimizer.state)
-        self._ranks.first(lambda: self._rewind(position))
-        return position
+        with closing(self._log):
+            self._ranks.first(self._begin)
+            yield Meter(step.device, **self._meter)
 
-    def log(self, line: dict[str, float]) -> None:
+    def log(self, line: dict[str, Any]) -> None:
         if self._ranks.leads:
-            with (self.path / _LOG).open("a", encoding="utf-8") as file:
-                print(json.dumps(line), file=file)
+            self._log.write(line)
 
-    def save(self, step: Step, position: Position, export: Callable[[Path], None]) -> None:
-        """`export` writes the model's folder. A kill between `last` and `best` is made good by `start`."""
-        with self._ranks.within(lambda: staged(self.last)) as folder:
+    def save(self, step: Step, meter: Meter, export: Callable[[Path], None]) -> None:
+        """At `position`. `export` writes the model's folder."""
+        with self._ranks.within(lambda: staged(self.last)) as folder, writing(self.last):
             export(folder)
-            self._ranks.first(lambda: self._write_state(folder, position))
+            self._ranks.first(lambda: self._write_state(folder, meter))
             storage.write(folder / _TRAINER, _MOMENTS, step.optimizer.state, self._ranks)
-        self._ranks.first(lambda: self._promote(position))
+        self._ranks.first(self._publish)
 
-    def _rewind(self, position: Position) -> None:
+    def _check_unused(self) -> None:
+        """A run that stopped before its first save has left its recipe and its log."""
+        names = {x.name for x in self.path.glob("[!.]*")} - {"lost+found"}
+        if names - {_RECIPE, LINES, EVENTS} or (names and _RECIPE not in names):
+            raise ValueError(f"{self.path} is not empty and holds no run to resume: choose another --out")
+
+    def _begin(self) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        (self.path / _RECIPE).write_text(json.dumps(self._recipe, indent=2) + "\n", encoding="utf-8")
-        (self.path / _LOG).touch()
-        os.truncate(self.path / _LOG, min(self._saved["log_bytes"], self._log_bytes()) if self._saved else 0)
-        if self._saved:
-            self._promote(position)
+        with writing(self.path / _RECIPE):
+            write_json(self.path / _RECIPE, **dataclasses.asdict(self._recipe))
+        self._log.open(self.position.step)
 
-    def _write_state(self, folder: Path, position: Position) -> None:
-        state = {
-            "version": VERSION,
-            "identity": self._identity,
-            "position": dataclasses.asdict(position),
-            "log_bytes": self._log_bytes(),
-        }
+    def _repair(self) -> None:
+        """Undoes what a killed process did after its last save, and finishes that save."""
+        self._log.rewind(self._log_bytes)
+        recover(self.best)
+        if self.resumes:
+            self._publish()
+
+    def _publish(self) -> None:
+        """Copies `last` to where it also belongs, unless it is there."""
+        at, keep = self.position, self._recipe.keep_checkpoints
+        if at.best_step == at.step:
+            self._copy_model(self.best)
+        if keep and at.validated_step == at.step:
+            self._copy_model(self.path / _KEPT / f"step-{at.step}")
+            for old in checkpoints(self.path)[:-keep]:
+                old.rename(old.with_name(f".{old.name}"))  # so that half a model is never in sight
+        for hidden in (self.path / _KEPT).glob(".step-*"):
+            shutil.rmtree(hidden, ignore_errors=True)
+
+    def _copy_model(self, to: Path) -> None:
+        if not (to / LABEL).exists() or (to / LABEL).read_bytes() != (self.last / LABEL).read_bytes():
+            with staged(to) as folder:
+                for file in filter(Path.is_file, self.last.rglob("*")):
+                    if (name := file.relative_to(self.last)).parts[0] != _TRAINER:
+                        (folder / name).parent.mkdir(exist_ok=True)
+                        shutil.copyfile(file, folder / name)
+
+    def _write_state(self, folder: Path, meter: Meter) -> None:
+        write_json(folder / LABEL, step=self.position.step)
         (folder / _TRAINER).mkdir()
-        (folder / _STATE).write_text(json.dumps(state, indent=2), encoding="utf-8")
+        write_json(
+            folder / _STATE,
+            version=VERSION,
+            identity=self._identity,
+            position=dataclasses.asdict(self.position),
+            log_bytes=self._log.sync(),
+            meter=meter.state(),
+        )
 
-    def _promote(self, position: Position) -> None:
-        """Makes `last` the best, if it is."""
-        if position.best_step == position.step:
-            with staged(self.best) as folder:
-                shutil.copytree(
-                    self.last, folder, ignore=shutil.ignore_patterns(_TRAINER), dirs_exist_ok=True
-                )
-
-    def _log_bytes(self) -> int:
-        return (self.path / _LOG).stat().st_size
-
-    def _read_state(self) -> dict[str, Any]:
+    def _read_state(self, inputs: Mapping[str, Any]) -> None:
         file = self.last / _STATE
-        try:
-            state = json.loads(file.read_text(encoding="utf-8"))
-            version = state["version"]
-        except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(f"{file} is damaged") from error
-        if version != VERSION:
+        if (version := read_json(file, "version")[0]) != VERSION:
             raise ValueError(
                 f"{file} has format version {version}, and this cfe-core reads {VERSION}: upgrade it"
             )
-        before = _as_json(dataclasses.asdict(Recipe())) | state["identity"]  # a newer key had its default
-        if changes := [
-            f"{key} was {before.get(key)}, is {now}"
-            for key, now in _as_json(self._identity).items()
-            if before.get(key) != now
-        ]:
-            raise ValueError(f"{self.path} holds another run ({'; '.join(changes)}): choose another --out")
-        return state
-
-
-def _as_json(values: dict[str, Any]) -> dict[str, Any]:
-    """As they come back from a file, where a tuple is a list."""
-    return json.loads(json.dumps(values))
+        before, position, self._log_bytes, self._meter = read_json(
+            file, "identity", "position", "log_bytes", "meter"
+        )
+        if changes := "; ".join(differences(before, self._recipe, inputs)):
+            raise ValueError(f"{self.path} holds another run ({changes}): choose another --out")
+        self.position = Position(**position)
+        self._identity = self._identity | before | {x: self._identity[x] for x in inputs}

@@ -16,7 +16,9 @@ from cfe_core.data.rows import Concat, PairRows, Rows, TextRows
 from cfe_core.data.store import Store
 from cfe_core.packed import PackedRows
 from cfe_core.train.recipe import Recipe
-from cfe_core.train.stages import Source, Stage, assign
+from cfe_core.train.stages import INHERITED, Source, Stage, assign
+
+_CUTS = "batch_rows", "accumulate"
 
 
 class Schedule:
@@ -41,15 +43,41 @@ class Schedule:
         }
         self.laps, self.steps = len(self.stages), sum(self.stage_steps.values())
 
-    def take(self, lap: int, done: int) -> tuple[list[Draw], bool]:
-        mixture, stop = self.mixtures[lap], done + self.stages[lap].accumulate
-        return [mixture.batch(index) for index in range(done, stop)], stop == mixture.batches
+    def take(self, lap: int, done: int) -> tuple[list[Draw], int]:
+        stage = self.stages[lap]
+        indices = range(done * stage.accumulate, (done + 1) * stage.accumulate)
+        return list(map(self.mixtures[lap].batch, indices)), (done + 1) % self.stage_steps[stage.name]
 
     def load(self, batch: Draw, device: torch.device) -> PackedRows:
         return Mixture(batch, 1, self._padded_to).load(batch, device)
 
     def place(self, lap: int) -> dict[str, Any]:
         return {"stage": self.stages[lap].name}
+
+    def halved(self, lap: int) -> list[str]:
+        stage = self.stages[lap]
+        for parts in (n for n in range(2, stage.batch_rows + 1) if stage.batch_rows % n == 0):
+            sizes = f"batch_rows={stage.batch_rows // parts}", f"accumulate={stage.accumulate * parts}"
+            return [f"stages.{stage.name}.{size}" for size in sizes]
+        return []
+
+    def identity(self) -> dict[str, dict[str, Any]]:
+        """What each stage does, in whichever words the recipe says it, and however it cuts its steps."""
+        stages = {}
+        for (stage, read), mixture in zip(self._assigned, self.mixtures, strict=True):
+            stages[stage.name] = {key: getattr(stage, key) for key in INHERITED if key not in _CUTS} | {
+                "steps": self.stage_steps[stage.name],
+                " × ".join(_CUTS): stage.batch_rows * stage.accumulate,
+            }
+            for (name, source), (_, rows) in zip(read.items(), mixture.draw, strict=True):
+                store = self._stores[name]
+                reading = [*filter(None, store.vocabulary.languages), source.direction, source.template]
+                stages[stage.name] |= {
+                    f"data {name}": store.fingerprint[:12],
+                    f"the reading of {name}": " ".join(reading) if store.kind == "pairs" else "text",
+                    f"the span of {name}": f"rows {rows.start} to {rows.stop}",
+                }
+        return stages
 
     def held_out(self, store: Store) -> Mixture:
         """Validation data, read as the last stage with data of its kind reads that, each pair on its own."""

@@ -28,6 +28,9 @@ class Stopped(SystemExit):
         self.path, self.position = path, position
         self.cause = "its time limit" if code == OUT_OF_TIME else signal.Signals(code - 128).name
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Stopped, (self.code, self.path, self.position)
+
     def __str__(self) -> str:
         return (
             f"{self.path} was stopped by {self.cause} and is saved at step {self.position.step:,}: "

@@ -2,13 +2,14 @@
 
 import io
 import json
+import re
 import sys
+from contextlib import suppress
 from itertools import pairwise
 
 import pytest
 import torch
 from sacrebleu import corpus_bleu
-from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, BartConfig
 
 from cfe_core.cli import main
@@ -16,10 +17,12 @@ from cfe_core.data.examples import examples_of
 from cfe_core.data.prepare import prepare
 from cfe_core.data.store import Store
 from cfe_core.evaluate.prompting import Prompted
-from cfe_core.train import Recipe, train
+from cfe_core.train import Recipe, Stopped, train
+from cfe_core.train.step import Step
 from experiments import e3
 from tests.pretrained import language_model, write_lines
 from tests.tokenizers import ENGLISH, GERMAN, published
+from tests.train.toy_runs import all_of, assert_same_runs, log_of, on_the_cpu
 
 SMALL = ["width=32", "layers=1", "heads=2", "key_value_heads=1", "feed_forward=32", "precision=float32"]
 DOCUMENTS = list("aaabcc")
@@ -46,27 +49,53 @@ def data(tmp_path_factory):
     }
 
 
-def log_of(run):
-    lines = map(json.loads, (run / "log.jsonl").read_text().splitlines())
-    return [{key: value for key, value in line.items() if key != "tokens_per_second"} for line in lines]
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="bit for bit is promised on the CPU only")
-def test_a_run_stopped_in_any_stage_resumes_bit_for_bit(data, tmp_path):
-    settings = "steps=3", "accumulate=2", "stages.mix.row_length=96", "attention_dropout=0.1"
+@on_the_cpu
+def test_a_run_stopped_at_every_step_of_every_stage_resumes_bit_for_bit(data, tmp_path):
+    settings = "steps=3", "accumulate=2", "stages.mix.row_length=96", "attention_dropout=0.1", "log_every=2"
     named = data | {"closing": data["pairs"]}
-    unbroken = train(recipe(*settings), named, tmp_path / "unbroken")
-    for stop in (2, 3, 4, 8, 0, 0):
-        end = train(recipe(*settings, f"max_steps={stop}"), named, tmp_path / "broken")
+    unbroken = train(recipe(*settings), named, tmp_path / "unbroken", valid=data["pairs"])
+    for _ in range(9):
+        with suppress(Stopped):
+            end = train(recipe(*settings, "max_minutes=1e-9"), named, tmp_path / "run", valid=data["pairs"])
     assert end == unbroken
-    assert log_of(tmp_path / "broken") == log_of(tmp_path / "unbroken")
-    assert [line["stage"] for line in log_of(tmp_path / "broken")] == [
-        x for x in ("ntp", "mix", "closing") for _ in range(3)
-    ]
-    weights = (load_file(tmp_path / x / "last/model.safetensors") for x in ("broken", "unbroken"))
-    torch.testing.assert_close(*weights, rtol=0, atol=0)
-    with pytest.raises(ValueError, match="holds another run"):
-        train(recipe(*settings), data, tmp_path / "broken")
+    assert_same_runs(tmp_path / "run", all_of(tmp_path / "unbroken"))
+    stages = {line["step"]: line["stage"] for line in log_of(tmp_path / "run")}
+    assert stages == {1: "ntp", 2: "ntp", 3: "ntp", 4: "mix", 6: "mix", 8: "closing", 9: "closing"}
+
+
+@on_the_cpu
+def test_a_run_that_has_ended_takes_a_further_stage_and_no_other_change(data, tmp_path):
+    named = data | {"closing": data["pairs"]}
+    train(recipe("steps=2"), named, tmp_path / "unbroken")
+    assert train(recipe("steps=2"), data, tmp_path / "run").step == 4
+    assert train(recipe("steps=2"), named, tmp_path / "run").step == 6
+    assert_same_runs(tmp_path / "run", all_of(tmp_path / "unbroken"))
+    other = prepared(tmp_path, 29, tokenizer=data["pairs"])
+    for setting, given, message in [
+        ("steps=2", data, "the stages were ntp, mix, closing, are ntp, mix"),
+        ("steps=2", named | {"closing": other}, "in the stage closing, data closing was"),
+        ("stages.mix.learning_rate=1", named, "in the stage mix, learning_rate was 0.0015, is 1"),
+        ("stages.mix.data.text.weight=3", named, "in the stage mix, the span of pairs was rows 0 to 8, is"),
+        ("data.pairs.direction=backward", named, "pairs was de en forward sentence, is de en backward"),
+        ("batch_rows=4", named, "batch_rows × accumulate was 8, is 4"),
+        ("clip_norm=1", named, "clip_norm was 0.5, is 1"),
+    ]:
+        with pytest.raises(ValueError, match=f"holds another run .*{message}"):
+            train(recipe("steps=2", setting), given, tmp_path / "run")
+
+
+def test_after_the_advice_on_memory_each_step_reads_the_same_rows(data, tmp_path, monkeypatch):
+    settings = "steps=3", "batch_rows=9"
+    train(recipe(*settings), data, tmp_path / "unbroken")
+    train(recipe(*settings, "max_steps=4"), data, tmp_path / "run")
+    with monkeypatch.context() as full, pytest.raises(OSError, match="out of memory") as error:
+        full.setattr(Step, "__call__", lambda *_: torch.empty(1 << 58))
+        train(recipe(*settings), data, tmp_path / "run")
+    advice = re.findall(r"--set (\S+=\w+)", str(error.value))[:2]
+    assert advice == ["stages.mix.batch_rows=3", "stages.mix.accumulate=3"]
+    train(recipe(*settings, *advice), data, tmp_path / "run")
+    found, wanted = ([line["loss"] for line in log_of(tmp_path / x)] for x in ("run", "unbroken"))
+    assert found == pytest.approx(wanted, rel=1e-5)
 
 
 def test_plain_transformers_loads_a_run_and_gives_its_loss_and_translations(data, tmp_path):

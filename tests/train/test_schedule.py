@@ -32,9 +32,9 @@ def schedule_of(stores, *settings):
 def pieces_by_stage(schedule):
     """Each stage's pieces, as the loop would walk them."""
     for lap, stage in enumerate(schedule.stages):
-        pieces, steps, last = [], 0, False
-        while not last:
-            batches, last = schedule.take(lap, steps * stage.accumulate)
+        pieces, steps, done = [], 0, 0
+        while done or not steps:
+            batches, done = schedule.take(lap, done)
             assert len(batches) == stage.accumulate
             assert all(0 < sum(len(numbers) for _, numbers in batch) <= stage.batch_rows for batch in batches)
             pieces += [
@@ -81,8 +81,8 @@ def test_a_budget_of_tokens_is_divided_among_the_stages_and_a_late_step_costs_no
     tokens = len(stores["text-en"].target.tokens) + len(ENGLISH)  # each text gains a start token
     rows = 2e12 / tokens * math.ceil((tokens - 1) / 127)
     assert schedule.stage_steps["ntp"] == pytest.approx(rows / 8, abs=1)
-    (batch,), last = schedule.take(0, schedule.stage_steps["ntp"] - 1)
-    assert last
+    (batch,), done = schedule.take(0, schedule.stage_steps["ntp"] - 1)
+    assert done == 0
     assert len(schedule.load(batch, torch.device("cpu")).labels) == schedule.labels_in(batch) > 0
 
 

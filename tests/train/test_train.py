@@ -1,54 +1,21 @@
 """Whole runs, on the toy corpus."""
 
-import json
 import os
 import shutil
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
 
 from cfe_core.cli import main
-from cfe_core.data.prepare import prepare
-from cfe_core.data.scores import Scores
 from cfe_core.devices import default_device
 from cfe_core.evaluate.decoding import load_translator, translate
-from cfe_core.train import Recipe, train
+from cfe_core.train import train
 from cfe_core.train.step import Step
 from tests.hf.test_patch import build
-from tests.pretrained import write_lines
 from tests.tokenizers import ENGLISH, GERMAN, LANGUAGES, published
-
-SMALL = {"width": 32, "layers": 1, "heads": 2, "feed_forward": 32, "positions": 96, "batch_tokens": 400}
-RECIPE = Recipe(**SMALL, learning_rate=0.01, warmup_steps=4, max_steps=6, log_every=1, beam=2)
-
-
-def prepared(folder, name, lines, **tokenizer):
-    write_lines(folder / "de", GERMAN[lines])
-    write_lines(folder / "en", ENGLISH[lines])
-    return prepare([folder / "de"], [folder / "en"], folder / name, **tokenizer).store
-
-
-@pytest.fixture(scope="module")
-def corpus(tmp_path_factory):
-    """A folder with scored pairs in `train`, and others in `valid`."""
-    folder = tmp_path_factory.mktemp("corpus")
-    store = prepared(folder, "train", slice(60), vocab_size=200)
-    store.add_scores(Scores("a teacher", np.full(len(store.target.tokens), 2, np.float32)))
-    prepared(folder, "valid", slice(60, 80), tokenizer=store.path)
-    return folder
-
-
-def log_of(run):
-    lines = map(json.loads, (run / "log.jsonl").read_text().splitlines())
-    return [{key: value for key, value in line.items() if key != "tokens_per_second"} for line in lines]
-
-
-def weights(folder):
-    return load_file(folder / "model.safetensors")
+from tests.train.toy_runs import RECIPE, SMALL, log_of, prepared, weights
 
 
 def test_plain_transformers_loads_a_run_and_gives_its_loss_and_translations(corpus, tmp_path):
@@ -91,39 +58,6 @@ def test_cfe_fine_tuning_starts_from_the_model_and_lowers_the_hinge(corpus, tmp_
     assert tuned[-1]["loss"] == pytest.approx(tuned[-1]["mle"] + tuned[-1]["hinge"])
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="bit for bit is promised on the CPU only")
-@pytest.mark.parametrize("stop", ["at its last step", "by a crash", "between two renames"])
-def test_a_stopped_run_resumes_bit_for_bit(corpus, tmp_path, monkeypatch, stop):
-    recipe = replace(RECIPE, objective="cfe", max_steps=9, accumulate=2, valid_every=2)
-
-    def run(name, **changes):
-        return train(replace(recipe, **changes), corpus / "train", tmp_path / name, valid=corpus / "valid")
-
-    unbroken = run("unbroken")
-    if stop == "by a crash":
-        step = Step.__call__
-        with monkeypatch.context() as crash, pytest.raises(ZeroDivisionError):
-            crash.setattr(Step, "__call__", lambda *arguments: 1 / (arguments[-1] != 6) and step(*arguments))
-            run("broken")
-    else:
-        run("broken", max_steps=4)
-    if stop == "between two renames":
-        os.renames(tmp_path / "broken/last", tmp_path / "broken/.last.partial-x/old")
-    assert run("broken") == unbroken
-    assert unbroken.epoch > 1
-    assert log_of(tmp_path / "broken") == log_of(tmp_path / "unbroken")
-    assert sorted(entry.name for entry in (tmp_path / "broken").iterdir()) == [
-        "best",
-        "last",
-        "log.jsonl",
-        "recipe.json",
-    ]
-    for folder in ("best", "last"):
-        torch.testing.assert_close(
-            *(weights(tmp_path / x / folder) for x in ("broken", "unbroken")), rtol=0, atol=0
-        )
-
-
 @pytest.fixture
 def scripted(corpus, tmp_path, monkeypatch):
     """Trains with the validation losses that it is given, one every two steps and one at the end."""
@@ -158,7 +92,7 @@ def test_stopping_between_validations_costs_no_patience(scripted):
 @pytest.mark.parametrize(("limit", "epochs"), [("min_epochs", 4), ("max_epochs", 1)])
 def test_limits_on_epochs(scripted, limit, epochs):
     end = scripted(range(99), **{limit: epochs})
-    assert (end.epoch, end.batch) == (epochs, 0)
+    assert (end.epoch, end.done) == (epochs, 0)
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_and_spares_the_checkpoint(corpus, tmp_path):
@@ -199,7 +133,7 @@ def test_a_checkpoint_runs_no_code_and_names_its_version(corpus, tmp_path):
     for file in ("optimizer-00-000.safetensors", "state.json"):
         torch.save(Payload(tmp_path / "ran"), tmp_path / "last/trainer" / file)
         with pytest.raises(ValueError, match=f"{file} is damaged"):
-            train(RECIPE, corpus / "train", tmp_path)
+            train(replace(RECIPE, max_steps=7), corpus / "train", tmp_path)
     assert not (tmp_path / "ran").exists()
     (tmp_path / "last/trainer/state.json").write_text('{"version": 2}')
     with pytest.raises(ValueError, match="has format version 2"):
@@ -263,7 +197,7 @@ def test_the_commands(corpus, tmp_path, capsys):
             "validation loss"
             in cfe(f"train tiny-cfe {data} {options} --set margin=50 --out {tmp_path / hinge}")[1]
         )
-        assert [line["step"] for line in log_of(tmp_path / hinge)] == [1, 2, 3]
+        assert [line["step"] for line in log_of(tmp_path / hinge)] == [1, 3]
         hinges.append(log_of(tmp_path / hinge)[0]["hinge"])
     assert hinges[0] > 50 > 10 > hinges[1]  # a margin for each token, or for each sentence
     status, _, error = cfe(f"{command} --set hinge=word")

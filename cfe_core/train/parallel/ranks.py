@@ -1,6 +1,7 @@
 """This process's place among the ranks, and what they tell each other."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
@@ -32,7 +33,17 @@ def joined(layout: Layout) -> Iterator["Ranks"]:
         if torch.cuda.is_available():
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo", timeout=_PATIENCE)
-    yield Ranks(layout)
+    try:
+        yield Ranks(layout)
+    except RuntimeError as error:
+        if not (isinstance(error, dist.DistError) or "gloo/transport" in str(error)):
+            raise
+        reason = re.sub(r"^\[.*?\] ", "", str(error)).partition("\n")[0].partition(". ")[0]
+        raise ConnectionError(f"lost another rank ({reason}): the same command resumes the run") from error
+    except SystemExit:  # a stop that all have agreed on
+        if connects:
+            dist.destroy_process_group()
+        raise
     if connects:  # not after an error, when this could wait for ranks that are in a collective
         dist.destroy_process_group()
 
@@ -51,6 +62,10 @@ class Ranks:
             for group in self.mesh.get_all_groups():
                 dist.distributed_c10d._set_pg_timeout(_PATIENCE, group)  # they do not inherit it
             self.place = Layout(*self.mesh.get_coordinate() or ())
+            # Messages between hosts go around the GPUs, for which they would have to wait. They also fail as
+            # soon as a rank has died, where NCCL would wait out the timeout.
+            on_gpus = "nccl" in dist.get_backend_config()
+            self._hosts = dist.new_group(backend="gloo", timeout=_PATIENCE) if on_gpus else None
         self.leads = not any(self.place)
         self.data = self.place.replicas * self.layout.shards + self.place.shards
         self.ends_pipeline = self.place.pipeline == self.layout.pipeline - 1
@@ -86,13 +101,28 @@ class Ranks:
         """Every rank's value. It also makes them wait for each other."""
         values = [value] * (dist.get_world_size() if self.several else 1)
         if self.several:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, self._hosts)
         return values
 
+    def greatest(self, *numbers: int) -> Sequence[int]:
+        """Each number's maximum over the ranks, in one small message."""
+        if not self.several:
+            return numbers
+        values = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        dist.all_reduce(values, dist.ReduceOp.MAX, self._hosts)
+        return values.tolist()
+
     def first(self, work: Callable[[], Value]) -> Value:
-        """What `work` gives on the first rank. It starts when all have come, and all wait for it."""
+        """What `work` gives on the first rank, or its refusal. It starts when all have come, and all wait."""
         self.gather(None)
-        return self.gather(work() if self.leads else None)[0]  # type: ignore[return-value]
+        try:
+            result, error = self.gather((work() if self.leads else None, None))[0]
+        except (ValueError, OSError) as refusal:
+            self.gather((None, refusal))
+            raise
+        if error is not None:
+            raise error
+        return result  # type: ignore[return-value]
 
     @contextmanager
     def within(self, context: Callable[[], AbstractContextManager[Value]]) -> Iterator[Value]:

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
+from cfe_core.data.manifest import read_json
 from cfe_core.train.parallel.ranks import Ranks
 
 _FILE_BYTES = 2 << 30
@@ -58,7 +59,7 @@ def write(folder: Path, stem: str, tensors: Mapping[str, Tensor], ranks: Ranks) 
 
 
 def files_in(index: Path) -> list[str]:
-    return sorted(set(json.loads(index.read_text(encoding="utf-8"))["weight_map"].values()))
+    return sorted(set(read_json(index, "weight_map")[0].values()))
 
 
 @torch.no_grad()

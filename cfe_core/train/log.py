@@ -1,0 +1,90 @@
+"""A run's log: the means that make a line, and the files that take it."""
+
+import json
+import os
+import time
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cfe_core.data.staging import sync, writing
+
+LINES, EVENTS = "log.jsonl", "tensorboard"
+
+
+class Meter:
+    """Means over the tokens since the last log line, kept on the device until they are asked for."""
+
+    def __init__(self, device: torch.device, sums: dict[str, float] | None = None, tokens: int = 0) -> None:
+        """`sums` and `tokens` are an earlier meter's `state`."""
+        self._names, self._tokens = list(sums or ()), tokens
+        self._sums = torch.tensor(list(sums.values()) if sums else 0.0, dtype=torch.float32, device=device)
+        self._untimed, self._started = tokens, time.perf_counter()
+
+    def add(self, means: dict[str, Tensor], tokens: int) -> None:
+        self._names = self._names or list(means)
+        self._sums = self._sums + torch.stack([means[name] for name in self._names]) * tokens
+        self._tokens += tokens
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "sums": dict(zip(self._names, self._sums.view(-1).tolist(), strict=False)),
+            "tokens": self._tokens,
+        }
+
+    def means(self) -> dict[str, float]:
+        means = {name: x / self._tokens for name, x in self.state()["sums"].items()}
+        seconds = time.perf_counter() - self._started
+        return means | {"tokens_per_second": (self._tokens - self._untimed) / seconds}
+
+
+class Log:
+    """JSON lines, and if asked the same numbers as TensorBoard's events."""
+
+    def __init__(self, folder: Path, tensorboard: bool) -> None:
+        if tensorboard and find_spec("tensorboard") is None:
+            raise ValueError("the recipe asks for tensorboard, which is missing: pip install tensorboard")
+        self._file, self._events = folder / LINES, folder / EVENTS if tensorboard else None
+        self._board: Any = None
+
+    def rewind(self, size: int) -> None:
+        """Drops what was written after `sync` gave this size."""
+        if self._file.exists() and self._file.stat().st_size > size:
+            os.truncate(self._file, size)
+
+    def open(self, step: int) -> None:
+        """For the lines after `step`."""
+        self._file.touch()
+        if self._events is not None:
+            from torch.utils.tensorboard import SummaryWriter
+
+            earlier = [] if self._events.exists() else self._file.read_text(encoding="utf-8").splitlines()
+            with writing(self._events):
+                self._board = SummaryWriter(self._events, purge_step=0 if earlier else step + 1)
+                for line in earlier:
+                    self._plot(json.loads(line))
+
+    def write(self, line: dict[str, Any]) -> None:
+        with writing(self._file), self._file.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(line) + "\n")
+            if self._board is not None:
+                self._plot(line)
+                self._board.flush()
+
+    def sync(self) -> int:
+        """Returns the size, which no crash can now undo."""
+        sync(self._file)
+        return self._file.stat().st_size
+
+    def close(self) -> None:
+        if self._board is not None:
+            with writing(self._file):
+                self._board.close()
+
+    def _plot(self, line: dict[str, Any]) -> None:
+        for name, value in line.items():
+            if name != "step" and not isinstance(value, str):
+                self._board.add_scalar(name, value, line["step"])
