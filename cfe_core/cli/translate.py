@@ -1,11 +1,11 @@
-import sys
+import json
 from enum import StrEnum
-from functools import partial
+from functools import cache, partial
 from typing import Annotated
 
 from typer import Argument, Option
 
-from cfe_core.cli.options import Documents, Precision, SourceLang, TargetLang
+from cfe_core.cli.options import DeviceMap, Documents, Encoding, Precision, SourceLang, TargetLang
 
 
 class Template(StrEnum):
@@ -18,35 +18,59 @@ def translate(
     model: Annotated[str, Argument(help="A run's folder, a model folder or a hub name.")],
     beam: Annotated[int | None, Option(min=1, show_default="the model's own")] = None,
     length_penalty: Annotated[float | None, Option(show_default="the model's own")] = None,
+    n_best: Annotated[
+        int | None,
+        Option(min=1, metavar="N", help="Write the N best as JSON Lines; with --rerank, choose among them."),
+    ] = None,
+    rerank: Annotated[
+        str | None, Option(metavar="LLM", help="Of the beam's translations, take this LLM's likeliest.")
+    ] = None,
+    refine: Annotated[
+        str | None, Option(metavar="LLM", help="Ask this chat model to make each translation more fluent.")
+    ] = None,
+    seed: Annotated[int, Option(help="For the sampling of --refine.")] = 1,
     source_lang: SourceLang = None,
     target_lang: TargetLang = None,
     documents: Documents = None,
     template: Annotated[
         Template | None, Option(help="For a causal model.", show_default="one that it was trained on")
     ] = None,
-    dtype: Annotated[Precision, Option()] = Precision.float32,
+    encoding: Encoding = "utf-8",
+    dtype: Annotated[
+        Precision | None, Option(show_default="float32, and the fastest for --rerank and --refine")
+    ] = None,
+    device_map: DeviceMap = None,
 ) -> None:
     """Translate standard input to standard output, line for line."""
-    from cfe_core.data.corpus import decode_lines, read_lines
-    from cfe_core.data.pretrained import load_config, model_folder
-    from cfe_core.evaluate import decoding, prompting
+    from cfe_core.data.corpus import STANDARD_INPUT, check_read_once, read_lines
+    from cfe_core.evaluate.streaming import load_search, n_best_lists, translations
+    from cfe_core.teacher.language_model import Teacher
 
-    if load_config(model_folder(model), "a translation model").is_encoder_decoder:
-        if documents or template:
-            raise ValueError(
-                f"{model} is an encoder-decoder, which reads no context: leave out --documents and --template"
-            )
-        translator, vocabulary = decoding.load_translator(model, source_lang, target_lang, dtype=dtype.dtype)
-        run = partial(decoding.translate, translator, vocabulary)
-    else:
-        run = partial(
-            prompting.Prompted.load(model, dtype=dtype.dtype).translate,
-            source_lang=source_lang,
-            target_lang=target_lang,
-            template=template.value if template else None,
-            documents=None if documents is None else list(read_lines(documents)),
-        )
-    for line in run(
-        list(decode_lines(sys.stdin.buffer, "standard input")), beam=beam, length_penalty=length_penalty
+    if n_best and refine and not rerank:
+        raise ValueError("--refine takes one translation a line: leave out --n-best, or add --rerank")
+    check_read_once([STANDARD_INPUT, documents or ""])
+    lines = read_lines(STANDARD_INPUT, encoding)
+    names = None if documents is None else read_lines(documents, encoding)
+    search = load_search(
+        model,
+        source_lang=source_lang,
+        target_lang=target_lang,
+        template=template.value if template else None,
+        in_documents=documents is not None,
+        beam=beam,
+        length_penalty=length_penalty,
+        least_beam=n_best or 1,
+        dtype=(dtype or Precision.float32).dtype,
+        device_map=device_map,
+    )
+    if n_best and not rerank:
+        for number, candidates in enumerate(n_best_lists(search, lines, n_best, names), start=1):
+            record = {"line": number, "candidates": [candidate._asdict() for candidate in candidates]}
+            print(json.dumps(record, ensure_ascii=False), flush=True)
+        return
+    load = cache(partial(Teacher.load, dtype=dtype.dtype if dtype else None, device_map=device_map))
+    reranker, refiner = (None if name is None else load(name) for name in (rerank, refine))
+    for line in translations(
+        search, lines, names, reranker=reranker, count=n_best, refiner=refiner, seed=seed
     ):
-        print(line)
+        print(line, flush=True)

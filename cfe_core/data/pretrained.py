@@ -1,10 +1,14 @@
 """Loading from a hub name or a folder, never running code that came with it."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from cfe_core.devices import default_device
 
 
 def model_folder(name_or_path: str | Path) -> str | Path:
@@ -33,6 +37,19 @@ def load_model(auto_class: Any, what: str, name_or_path: str | Path, **options: 
             f"{name_or_path} is not {what}: it lacks {len(missing)} weights, such as {missing[0]}"
         )
     return model
+
+
+def load_placed(
+    auto_class: Any, what: str, name_or_path: str | Path, dtype: torch.dtype, device_map: str | None
+) -> PreTrainedModel:
+    """For inference: where `device_map` says, or else on the best device."""
+    if device_map is None:
+        return load_model(auto_class, what, name_or_path, dtype=dtype).to(default_device())
+    if find_spec("accelerate") is None:
+        raise ValueError("--device-map needs accelerate: pip install accelerate")
+    if device_map.startswith("cuda") and not torch.cuda.is_available():
+        raise ValueError(f"--device-map {device_map} needs a GPU, and torch sees none")
+    return load_model(auto_class, what, name_or_path, dtype=dtype, device_map=device_map)
 
 
 def _load(auto_class: Any, what: str, name_or_path: str | Path, **options: Any) -> Any:

@@ -1,25 +1,29 @@
-"""Translation by `generate`: one line out for each line in, in order."""
+"""Translation by an encoder-decoder: one line out for each line in, in order."""
 
-import math
 import re
-from collections.abc import Callable, Sequence
-from itertools import compress
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSeq2SeqLM, PreTrainedModel
 
-from cfe_core.data.by_length import batches_by_length
-from cfe_core.data.pretrained import load_model, model_folder
+from cfe_core.data.parts import Part
+from cfe_core.data.pretrained import load_placed, model_folder
 from cfe_core.data.vocabulary import Vocabulary
-from cfe_core.devices import default_device
-from cfe_core.progress import progress
+from cfe_core.evaluate.search import (
+    BATCH_TOKENS,
+    Candidate,
+    Search,
+    divider_for,
+    generate_rows,
+    positions_of,
+    search_options,
+)
 
-BATCH_TOKENS = 8192  # source tokens times the beam
-# Where a long line may be cut, best first: after a sentence, at a space, anywhere.
-_BREAKS = (r"(?<=[.!?])\s+|(?<=[。！？])", r"\s+", r"")
+__all__ = ["BATCH_TOKENS", "Candidate", "generate_rows", "load_translator", "n_best", "search", "translate"]
+
+LONGEST_OUTPUT = 256  # tokens, where the generation config sets no limit: `generate` would stop at 20
+_TAG = re.compile(r">>\w+<<")  # how a multilingual opus-mt is told the target language
 
 
 def load_translator(
@@ -28,15 +32,16 @@ def load_translator(
     target_lang: str | None = None,
     *,
     dtype: torch.dtype = torch.float32,
+    device_map: str | None = None,
 ) -> tuple[PreTrainedModel, Vocabulary]:
-    """An encoder-decoder on the best device, and its vocabulary. A run's folder stands for its best model."""
+    """An encoder-decoder, by default on the best device, and its vocabulary. A run stands for its best."""
     folder = model_folder(name_or_path)
-    model = load_model(AutoModelForSeq2SeqLM, "a translation model", folder, dtype=dtype)
+    model = load_placed(AutoModelForSeq2SeqLM, "a translation model", folder, dtype, device_map)
     vocabulary = Vocabulary.load(folder, source_lang, target_lang, end_sources=False)
     vocabulary.check_fits(model)
     if target_lang is not None and not vocabulary.language_options:
         raise ValueError(f"{folder} has no language tags, so --target-lang would do nothing: leave it out")
-    return model.to(default_device()), vocabulary
+    return model, vocabulary
 
 
 def translate(
@@ -51,97 +56,48 @@ def translate(
 
     A blank line gives an empty one. A line that is too long for the model is translated in parts.
     """
-    config = model.generation_config
-    options = search_options(model, beam, length_penalty) | vocabulary.language_options
-    # The decoder's first input counts. Where the config sets no limit, `generate` stops after 20 tokens.
-    longest_output = 1 + config.max_new_tokens if config.max_new_tokens else config.max_length or 21
-    longest_input = getattr(model.config, "max_position_embeddings", None) or 1024
-
-    def generate(sources: list[list[int]]) -> list[tuple[list[int], bool]]:
-        rows = generate_rows(model, sources, vocabulary.pad_id, options)
-        idle = (vocabulary.pad_id, vocabulary.eos_id)
-        return [(row, len(row) >= longest_output and row[-2] not in idle) for row in rows]
-
-    parts = [
-        parts_of(line, lambda text: vocabulary.source.encode([text])[0], longest_input) for line in lines
-    ]
-    limits = f"{longest_input} tokens", f"the generation config's limit of {longest_output} tokens"
-    return translate_parts(parts, generate, vocabulary, options["num_beams"], limits)
+    return search(model, vocabulary, beam=beam, length_penalty=length_penalty).translate(lines)
 
 
-def search_options(model: PreTrainedModel, beam: int | None, length_penalty: float | None) -> dict[str, Any]:
-    if beam is not None and beam < 1:
-        raise ValueError(f"the beam must be at least 1, got {beam}")
-    if length_penalty is not None and not math.isfinite(length_penalty):
-        raise ValueError(f"the length penalty must be finite, got {length_penalty}")
-    options = {"num_beams": beam or model.generation_config.num_beams or 1, "num_return_sequences": 1}
-    return options if length_penalty is None else options | {"length_penalty": length_penalty}
-
-
-def translate_parts(
-    parts: Sequence[Sequence[list[int]]],
-    generate: Callable[[list[list[int]]], list[tuple[list[int], bool]]],
+def n_best(
+    model: PreTrainedModel,
     vocabulary: Vocabulary,
-    beam: int,
-    limits: tuple[str, str],
-) -> list[str]:
-    """A line for each list of inputs. `generate` gives each input's ids, and whether they were cut short.
+    lines: Sequence[str],
+    count: int,
+    *,
+    beam: int | None = None,
+    length_penalty: float | None = None,
+) -> list[list[Candidate]]:
+    """The beam's `count` best for each line, best first. The model's own beam is widened to `count`.
 
-    `limits` words those on an input and on an output, for the messages.
+    The first is what `translate` gives with that beam. A blank line has one candidate, which is empty.
     """
-    sources = [ids for line in parts for ids in line]
-    line_numbers = [number for number, line in enumerate(parts, start=1) for _ in line]
-    outputs = [""] * len(sources)
-    with progress("translate", total=len(sources)) as bar:
-        for number, line in enumerate(parts, start=1):
-            if len(line) > 1:
-                bar.print(f"line {number} is over {limits[0]}: translating it in {len(line)} parts")
-        stopped, idle = set(), (vocabulary.pad_id, vocabulary.eos_id)
-        for batch in batches_by_length([len(ids) for ids in sources], BATCH_TOKENS // beam):
-            rows, cut_short = zip(*generate([sources[index] for index in batch]), strict=True)
-            for index, text in zip(batch, vocabulary.decode(rows), strict=True):
-                outputs[index] = re.sub(r"[\r\n]+", " ", text)
-            stopped |= {line_numbers[index] for index in compress(batch, cut_short)}
-            bar.advance(len(batch), tokens=sum(token not in idle for row in rows for token in row[1:]))
-        if stopped:
-            bar.print(
-                f"{len(stopped)} of {len(parts)} translations, first on line {min(stopped)}, "
-                f"stopped at {limits[1]}"
-            )
-    in_order = iter(outputs)
-    return [" ".join(next(in_order) for _ in line) for line in parts]
+    found = search(model, vocabulary, beam=beam, length_penalty=length_penalty, least_beam=count)
+    return found.n_best(lines, count)
 
 
-def parts_of(line: str, encode: Callable[[str], list[int]], limit: int) -> list[list[int]]:
-    """The line's ids, halved until each part fits."""
-    if not line.strip():
-        return []
-    ids = encode(line)
-    if len(ids) <= limit or len(line) == 1:
-        return [ids]
-    middle = len(line) / 2
-    for pattern in _BREAKS:
-        # Only in the middle half, which keeps the parts even and the recursion shallow.
-        if breaks := [at for at in re.finditer(pattern, line) if abs(at.start() - middle) <= middle / 2]:
-            break
-    cut = min(breaks, key=lambda at: abs(at.start() - middle))
-    return parts_of(line[: cut.start()], encode, limit) + parts_of(line[cut.end() :], encode, limit)
+def search(
+    model: PreTrainedModel,
+    vocabulary: Vocabulary,
+    *,
+    beam: int | None = None,
+    length_penalty: float | None = None,
+    least_beam: int = 1,
+) -> Search:
+    options = search_options(model, beam, length_penalty, least_beam) | vocabulary.language_options
+    config, side, positions = model.generation_config, vocabulary.source, positions_of(model)
+    # The decoder's first input has a position too, and counts in `max_length`.
+    longest_output = min(config.max_new_tokens or (config.max_length or LONGEST_OUTPUT) - 1, positions - 1)
+    divider = divider_for(vocabulary, positions - side.framing, longest_output)
 
+    def parts(line: str) -> list[Part]:
+        if (tag := _TAG.match(line)) and tag[0] in side.pieces:  # which then opens every part
+            opening, line = [side.pieces[tag[0]]], line[tag.end() :]
+            fitting = divider_for(vocabulary, divider.most - 1, longest_output)
+        else:
+            opening, fitting = list(side.prefix), divider
+        return fitting.parts(line, lambda tokens: [*opening, *tokens, *side.suffix])
 
-def generate_rows(
-    model: PreTrainedModel, sources: list[list[int]], pad_id: int, options: dict[str, Any]
-) -> list[list[int]]:
-    side = (
-        "right" if model.config.is_encoder_decoder else "left"
-    )  # a causal model goes on from the last column
-    padded = pad_sequence([torch.tensor(ids) for ids in sources], True, -1, side).to(model.device)
-    mask = padded >= 0  # by position: the pad token may also be a real one
-    was_training = model.training
-    try:
-        return (
-            model.eval()
-            .generate(input_ids=padded.where(mask, pad_id), attention_mask=mask.long(), **options)
-            .tolist()
-        )
-    finally:
-        model.train(was_training)
+    return Search(
+        model, vocabulary, options, longest_output, divider, lambda lines, _: list(map(parts, lines))
+    )

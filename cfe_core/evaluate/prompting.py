@@ -1,7 +1,7 @@
 """Translation by a causal model, asked with the prompts that were saved beside it."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -11,11 +11,11 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from cfe_core.data.corpus import document_offsets
-from cfe_core.data.pretrained import load_model, model_folder
+from cfe_core.data.parts import Divider, Part
+from cfe_core.data.pretrained import load_placed, model_folder
 from cfe_core.data.prompts import Prompt, Prompts, Task, Template, neighbours
 from cfe_core.data.vocabulary import Vocabulary
-from cfe_core.devices import default_device
-from cfe_core.evaluate.decoding import generate_rows, parts_of, search_options, translate_parts
+from cfe_core.evaluate.search import Search, divider_for, positions_of, search_options
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,13 +25,15 @@ class Prompted:
     prompts: Prompts
 
     @classmethod
-    def load(cls, name_or_path: str | Path, *, dtype: torch.dtype = torch.float32) -> Self:
-        """On the best device. A run's folder stands for its best model."""
+    def load(
+        cls, name_or_path: str | Path, *, dtype: torch.dtype = torch.float32, device_map: str | None = None
+    ) -> Self:
+        """By default on the best device. A run's folder stands for its best model."""
         folder = model_folder(name_or_path)
         prompts, vocabulary = Prompts.load(folder), Vocabulary.load(folder)
-        model = load_model(AutoModelForCausalLM, "a causal language model", folder, dtype=dtype)
+        model = load_placed(AutoModelForCausalLM, "a causal language model", folder, dtype, device_map)
         vocabulary.check_fits(model)
-        return cls(model.to(default_device()), vocabulary, prompts)
+        return cls(model, vocabulary, prompts)
 
     def translate(
         self,
@@ -48,25 +50,20 @@ class Prompted:
 
         Under the document template, a document's translation is on its first line, and the others are empty.
         """
-        options = search_options(self.model, beam, length_penalty)
         task = self.task(source_lang, target_lang, template, in_documents=documents is not None)
-        positions = self.model.config.max_position_embeddings
-        most = self.model.generation_config.max_new_tokens or positions
+        return self.search(task, beam=beam, length_penalty=length_penalty).translate(lines, documents)
 
-        def generate(inputs: list[list[int]]) -> list[tuple[list[int], bool]]:
-            width = max(map(len, inputs))
-            limit = {"max_new_tokens": max(min(most, positions - width), 1)}
-            rows = generate_rows(self.model, inputs, self.vocabulary.pad_id, options | limit)
-            return [(row[width:], self.vocabulary.eos_id not in row[width:]) for row in rows]
-
-        limits = (
-            f"half a row of {self.prompts.row_length} tokens",
-            f"the limit of {most} new tokens or {positions} positions",
-        )
-        outputs = translate_parts(
-            self.inputs(lines, task, documents), generate, self.vocabulary, options["num_beams"], limits
-        )
-        return [line.strip() for line in outputs]
+    def search(
+        self, task: Task, *, beam: int | None = None, length_penalty: float | None = None, least_beam: int = 1
+    ) -> Search:
+        options = search_options(self.model, beam, length_penalty, least_beam)
+        prompt = self.prompts.tokenized(task, self.vocabulary)
+        room = min(self.prompts.row_length, positions_of(self.model)) - prompt.lengths(0)
+        longest_output = self.model.generation_config.max_new_tokens or positions_of(self.model)
+        # The other half of the room is for the translation.
+        divider = divider_for(self.vocabulary, max(room // 2, 1), longest_output)
+        reader = _Reader(prompt, task.template, self.prompts.context_sentences, room, divider)
+        return Search(self.model, self.vocabulary, options, longest_output, divider, reader.parts)
 
     def task(
         self,
@@ -109,49 +106,63 @@ class Prompted:
         self, lines: Sequence[str], task: Task, documents: Sequence[str] | None = None
     ) -> list[list[list[int]]]:
         """What the model reads for each line: a prompt, none if it is blank, or several if it is long."""
+        parts = self.search(task).read(lines, documents)
+        return [[part.frame(part.tokens) for part in line] for line in parts]
+
+
+@dataclass(frozen=True, eq=False)
+class _Reader:
+    prompt: Prompt
+    template: Template
+    context_sentences: int
+    room: int  # in a row, beside the prompt's own words
+    divider: Divider
+
+    def parts(self, lines: Sequence[str], documents: Sequence[str] | None) -> list[list[Part]]:
         if documents is not None and len(documents) != len(lines):
             raise ValueError(
                 f"--documents must name each line's document: "
                 f"it has {len(documents)} lines, and the input {len(lines)}"
             )
-        prompt, splitter = self.prompts.tokenized(task, self.vocabulary), self.vocabulary.source.splitter
-        room = min(self.prompts.row_length, self.model.config.max_position_embeddings) - prompt.lengths(0)
-        limit = room // 2  # the rest is for the translation
-        inputs: list[list[list[int]]] = [[] for _ in lines]
+        parts = [self.divider.parts(line, self._frame(())) for line in lines]
         crowded = 0
-        for first, stop in pairwise(
-            range(len(lines) + 1) if documents is None else document_offsets(documents)
-        ):
-            # As in training, a blank line is nobody's neighbour.
-            numbers = [number for number in range(first, stop) if lines[number].strip()]
-            parts = [
-                parts_of(lines[number], lambda text: splitter.ids([text])[0], limit) for number in numbers
-            ]
-            if task.template == "document":
-                inputs[first] = [
-                    prompt.ids(run).tolist()
-                    for run in _runs([x for line in parts for x in line], prompt, limit)
-                ]
-                continue
-            for index, number in enumerate(numbers):
-                start, end = neighbours(index, 0, len(numbers), self.prompts.context_sentences)
-                around = parts[start:index] + parts[index + 1 : end] if task.template == "context" else []
-                context = [ids for line in around for ids in line]
-                # Training saw no example longer than a row, and a translation is about as long as its source.
-                if context and len(prompt.join(context)) + 2 * max(map(len, parts[index])) > room:
-                    context, crowded = [], crowded + 1
-                inputs[number] = [prompt.ids([ids], context).tolist() for ids in parts[index]]
+        for first, stop in pairwise(() if documents is None else document_offsets(documents)):
+            if self.template == "document":
+                runs = self._runs([part for line in parts[first:stop] for part in line])
+                parts[first:stop] = [runs, *([] for _ in range(first + 1, stop))]
+            elif self.template == "context":
+                # As in training, a blank line is nobody's neighbour.
+                crowded += self._add_context([line for line in parts[first:stop] if line])
         if crowded:
             print(
                 f"{crowded} of {len(lines)} lines leave no room in a row for their context, and get none",
                 file=sys.stderr,
             )
-        return inputs
+        return parts
 
+    def _add_context(self, document: list[list[Part]]) -> int:
+        """In place. Returns the number of lines that have no room for it."""
+        crowded = 0
+        for index, line in enumerate(document):
+            start, end = neighbours(index, 0, len(document), self.context_sentences)
+            around = document[start:index] + document[index + 1 : end]
+            if not (context := [part.tokens for neighbour in around for part in neighbour]):
+                continue
+            # Training saw no example longer than a row, and a translation is about as long as its source.
+            if len(self.prompt.join(context)) + 2 * max(len(part.tokens) for part in line) > self.room:
+                crowded += 1
+            else:
+                line[:] = [part._replace(frame=self._frame(context)) for part in line]
+        return crowded
 
-def _runs(sentences: list[list[int]], prompt: Prompt, limit: int) -> list[list[list[int]]]:
-    """The sentences, halved until each run fits."""
-    if len(sentences) < 2 or len(prompt.join(sentences)) <= limit:
-        return [sentences] if sentences else []
-    middle = len(sentences) // 2
-    return _runs(sentences[:middle], prompt, limit) + _runs(sentences[middle:], prompt, limit)
+    def _runs(self, sentences: list[Part]) -> list[Part]:
+        """A document's sentences, halved until each run fits."""
+        if len(sentences) < 2:
+            return sentences
+        if len(tokens := self.prompt.join([part.tokens for part in sentences])) <= self.divider.most:
+            return [Part(" ".join(part.text for part in sentences), list(map(int, tokens)), self._frame(()))]
+        middle = len(sentences) // 2
+        return self._runs(sentences[:middle]) + self._runs(sentences[middle:])
+
+    def _frame(self, context: Sequence[list[int]]) -> Callable[[list[int]], list[int]]:
+        return lambda tokens: self.prompt.ids([tokens], context).tolist()

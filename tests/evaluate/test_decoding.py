@@ -1,9 +1,13 @@
+import unicodedata
+from types import SimpleNamespace
+
 import pytest
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
 
 from cfe_core.data.vocabulary import Vocabulary
-from cfe_core.evaluate.decoding import load_translator, translate
+from cfe_core.evaluate.decoding import load_translator, n_best, translate
 from tests.pretrained import translator
 from tests.tokenizers import GERMAN, published, vocabulary
 
@@ -25,10 +29,11 @@ def saved(family, folder):
     return folder / "run" / "best"
 
 
-# Beam search in transformers 5.17 fails on a Marian whose vocabularies differ in size.
-@pytest.mark.parametrize(("family", "beam"), [("learnt", 2), ("llama", 2), ("gpt2", 2), ("marian-two", 1)])
+@pytest.mark.parametrize(
+    ("family", "beam"), [("learnt", 2), ("llama", 2), ("gpt2", 2), ("marian-two", 2), ("marian", 1)]
+)
 def test_translations_are_those_of_plain_transformers_in_order(family, beam, tmp_path, monkeypatch):
-    monkeypatch.setattr("cfe_core.evaluate.decoding.BATCH_TOKENS", 300)
+    monkeypatch.setattr("cfe_core.evaluate.search.BATCH_TOKENS", 150)
     folder = saved(family, tmp_path)
     GenerationConfig.from_pretrained(folder, num_beams=beam).save_pretrained(folder)
     expected = plain(folder, LINES)
@@ -74,9 +79,8 @@ def test_a_long_line_is_translated_in_parts_and_the_user_is_told(tmp_path, capsy
     assert whole == " ".join(parts)
     assert unbroken
     told = capsys.readouterr().err
-    assert "line 1 is over" in told
-    assert "line 2 is over" in told
-    assert "stopped at the generation config's limit of 10 tokens" in told
+    assert "translated in parts: line 1, 2\n" in told
+    assert "stopped at the model's limit of 9 tokens: line 1, 2" in told
 
 
 def test_a_line_break_from_the_model_does_not_break_the_line(tmp_path):
@@ -108,3 +112,103 @@ def test_an_end_token_that_also_pads_is_not_masked(tmp_path):
     )
     translate(model, ours, ["###", "#"])
     assert masks == [[[1, 1, 1, 1], [1, 1, 0, 0]]]
+
+
+@pytest.fixture
+def ending(tmp_path):
+    """A model whose hypotheses differ in length, and its vocabulary."""
+    ours = vocabulary("learnt", tmp_path)
+    model = translator(ours)
+    model.final_logits_bias[0, ours.eos_id] = 8
+    return model, ours
+
+
+def test_n_best_lists_are_the_beams_of_plain_transformers(ending):
+    model, ours = ending
+    lists = n_best(model, ours, ["", *LINES], 3, beam=4, length_penalty=0.6)
+    assert lists[0] == [("", 0.0)]
+    assert [x[0].text for x in lists[1:]] == translate(model, ours, LINES, beam=4, length_penalty=0.6)
+    options = {"num_beams": 4, "num_return_sequences": 3, "length_penalty": 0.6, "output_scores": True}
+    for line, candidates in zip(LINES, lists[1:], strict=True):
+        stock = model.generate(
+            **ours.tokenizer(line, return_tensors="pt"), **options, return_dict_in_generate=True
+        )
+        assert [x.text for x in candidates] == ours.decode(stock.sequences)
+        assert [x.score for x in candidates] == pytest.approx(stock.sequences_scores.tolist(), rel=1e-4)
+
+
+@pytest.mark.parametrize("beam", [1, 2])
+def test_a_score_is_the_log_probability_over_a_power_of_the_length(ending, beam):
+    model, ours = ending
+    lengths = set()
+    for line, (best,) in zip(
+        LINES, n_best(model, ours, LINES, 1, beam=beam, length_penalty=0.6), strict=True
+    ):
+        source = ours.tokenizer(line, return_tensors="pt")
+        labels = model.generate(**source, num_beams=beam, length_penalty=0.6)[:, 1:]
+        lengths.add(length := labels.shape[1])
+        assert best.score == pytest.approx(
+            -model(**source, labels=labels).loss.item() * length**0.4, rel=1e-4
+        )
+    assert len(lengths) > 1
+
+
+def test_only_the_models_own_beam_is_widened(ending):
+    assert n_best(*ending, LINES, 5) == n_best(*ending, LINES, 5, beam=5)
+    with pytest.raises(ValueError, match="a beam of 2 gives 1 to 2 candidates, not 5"):
+        n_best(*ending, LINES, 5, beam=2)
+
+
+def test_the_scores_of_every_token_at_every_step_are_not_kept(ending, monkeypatch):
+    model, ours = ending
+    outputs, generate = [], model.generate
+    monkeypatch.setattr(model, "generate", lambda **x: outputs.append(generate(**x)) or outputs[-1])
+    n_best(model, ours, LINES, 2)
+    assert [step.untyped_storage().nbytes() for step in outputs[0].scores] == [0] * 9
+
+
+def test_a_line_without_text_is_not_shown_to_the_model_and_accents_may_be_decomposed(tmp_path):
+    ours = vocabulary("llama", tmp_path)
+    lines = ["\0", "\u200b\ufeff", "\u2028", "Bäcker", unicodedata.normalize("NFD", "Bäcker"), "Backer"]
+    *blank, one, other, third = n_best(translator(ours), ours, lines, 2)
+    assert blank == [[("", 0.0)]] * 3
+    assert one == other != third
+
+
+@pytest.fixture
+def doubling(tmp_path, monkeypatch):
+    """A stand-in for a model that writes each word twice, as far as its limit lets it."""
+    ours = vocabulary("learnt", tmp_path)
+    model = translator(ours, positions=512)
+
+    def generate(input_ids, max_new_tokens, **_):
+        texts = [" ".join(f"{word} {word}" for word in text.split()) for text in ours.decode(input_ids)]
+        rows = [torch.tensor([ours.start_id, *ids[:max_new_tokens]]) for ids in ours.target.encode(texts)]
+        sequences = pad_sequence(rows, True, ours.pad_id)
+        return SimpleNamespace(
+            sequences=sequences, sequences_scores=-sequences.ne(ours.pad_id).sum(1).float()
+        )
+
+    monkeypatch.setattr(model, "generate", generate)
+    return model, ours
+
+
+@pytest.mark.parametrize("limit", [128, None])
+@pytest.mark.parametrize("ends", [".", ""])
+@pytest.mark.parametrize("sentences", [8, 20, 300])
+def test_no_word_is_lost_to_the_limit_on_a_source_or_on_a_translation(
+    doubling, sentences, ends, limit, capsys
+):
+    model, ours = doubling
+    model.generation_config.max_length = limit
+    line = " ".join(sentence.replace(".", ends) for sentence in GERMAN[:sentences])
+    assert translate(model, ours, [line])[0].split() == [word for word in line.split() for _ in range(2)]
+    assert "stopped" not in capsys.readouterr().err
+
+
+def test_a_model_that_overflows_is_refused(ending):
+    model, ours = ending
+    model.final_logits_bias[0, 5] = torch.inf
+    for beam in (1, 2):
+        with pytest.raises(ValueError, match="try --dtype float32"):
+            translate(model, ours, LINES, beam=beam)

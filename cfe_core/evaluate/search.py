@@ -1,0 +1,221 @@
+"""Beam search by `generate`, for any kind of model: batched by length, and returned in order."""
+
+import math
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel, StoppingCriteria, StoppingCriteriaList
+
+from cfe_core.data.by_length import batches_by_length
+from cfe_core.data.parts import Divider, Part, joined, one_line
+from cfe_core.data.vocabulary import Vocabulary
+from cfe_core.progress import Bar, progress
+
+BATCH_TOKENS = 8192  # input tokens times the beam
+LEAST_COST = 16  # in tokens, of any input: its logits take room however short it is
+SENTENCE_TOKENS = 48  # up to this, a source is divided only to fit the model's positions
+_NO_HYPOTHESIS = -1e8  # `generate` fills a beam that has too few with scores of about -1e9
+
+
+class Candidate(NamedTuple):
+    text: str
+    score: float  # the log-probability over (number of tokens) ** length_penalty
+
+
+class _Found(NamedTuple):
+    candidates: list[Candidate]
+    cut_short: bool  # the best one
+
+
+@dataclass(frozen=True, eq=False)
+class Search:
+    """A model, and how it is asked. `decoding` makes one for an encoder-decoder, `prompting` for the rest."""
+
+    model: PreTrainedModel
+    vocabulary: Vocabulary
+    options: dict[str, Any]  # for `generate`, from `search_options`
+    longest_output: int  # tokens
+    divider: Divider
+    # Each line's parts, given the lines and the name of each one's document.
+    read: Callable[[Sequence[str], Sequence[str] | None], list[list[Part]]]
+
+    @property
+    def beam(self) -> int:
+        return self.options["num_beams"]
+
+    def translate(self, lines: Sequence[str], documents: Sequence[str] | None = None) -> list[str]:
+        return [candidates[0].text for candidates in self.n_best(lines, 1, documents)]
+
+    def n_best(
+        self, lines: Sequence[str], count: int, documents: Sequence[str] | None = None
+    ) -> list[list[Candidate]]:
+        return [merged(parts) for parts in self.by_part(lines, count, documents)]
+
+    def by_part(
+        self, lines: Sequence[str], count: int, documents: Sequence[str] | None = None, first: int = 1
+    ) -> list[list[list[Candidate]]]:
+        """For each line, the best candidates for each of its parts. `first` is the first line's number."""
+        if not 1 <= count <= self.beam:
+            raise ValueError(
+                f"a beam of {self.beam} gives 1 to {self.beam} candidates, not {count}: widen it"
+            )
+        parts = self.read(lines, documents)
+        found: dict[tuple[int, ...], _Found] = {}  # by the model's input, which is thus translated once
+        title = "translate" if first == 1 else f"translate from line {first:,}"
+        while inputs := list(dict.fromkeys(x for line in parts for x in map(_input, line) if x not in found)):
+            with progress(title, total=len(inputs)) as bar:
+                costs = [max(len(ids), LEAST_COST) for ids in inputs]
+                for indices in batches_by_length(costs, BATCH_TOKENS // self.beam):
+                    batch = [inputs[index] for index in indices]
+                    found |= zip(batch, self._search(batch, count, bar), strict=True)
+            parts = [[half for part in line for half in self._unless_cut(part, found)] for line in parts]
+        results = [[found[_input(part)] for part in line] for line in parts]
+        _tell("too long for the model, and translated in parts", [len(line) > 1 for line in parts], first)
+        stopped = [any(part.cut_short for part in line) for line in results]
+        _tell(f"stopped at the model's limit of {self.longest_output} tokens", stopped, first)
+        return [[part.candidates for part in line] for line in results]
+
+    def _unless_cut(self, part: Part, found: dict[tuple[int, ...], _Found]) -> list[Part]:
+        """Its halves, if its translation ran out of room. One of thrice the source's length is a loop."""
+        result = found.get(_input(part))
+        if result and result.cut_short and len(part.tokens) > max(self.longest_output // 3, SENTENCE_TOKENS):
+            return self.divider.divide(part, 2) or [part]
+        return [part]
+
+    def _search(self, inputs: list[tuple[int, ...]], count: int, bar: Bar) -> list[_Found]:
+        start = 1 if self.model.config.is_encoder_decoder else max(map(len, inputs))
+        limit = max(min(self.longest_output, positions_of(self.model) - start), 1)
+        steps = _Steps(greedy=self.beam == 1)
+        options = {
+            "max_new_tokens": limit,
+            "max_length": None,
+            "num_return_sequences": count,
+            "output_scores": True,
+            "stopping_criteria": StoppingCriteriaList([steps]),
+        }
+        if self.beam == 1:
+            options |= {"length_penalty": 1.0, "early_stopping": False}  # or `generate` warns of them
+        output = _generate(self.model, inputs, self.vocabulary.pad_id, self.options | options)
+        tokens = output.sequences[:, start:]
+        end_ids = self.model.generation_config.eos_token_id or self.vocabulary.eos_id
+        ends = torch.isin(tokens, tokens.new_tensor(end_ids))
+        written = ends.cumsum(1) - ends.long() == 0  # up to the first end token
+        lengths = written.sum(1)
+        if self.beam == 1:
+            total = torch.stack(steps.chosen, 1)[:, : tokens.shape[1]].where(written, 0).sum(1)
+            scores = total / lengths ** self.options["length_penalty"]
+        else:
+            scores = output.sequences_scores
+        if scores.isnan().any():
+            raise ValueError(
+                f"{self.model.name_or_path} overflows in {self.model.dtype}: try --dtype float32"
+            )
+        rows = [row[:length] for row, length in zip(tokens.tolist(), lengths.tolist(), strict=True)]
+        texts = map(one_line, self.vocabulary.decode(rows))
+        if not self.model.config.is_encoder_decoder:
+            texts = map(str.strip, texts)
+        candidates = list(map(Candidate, texts, scores.tolist()))
+        bar.advance(len(inputs), tokens=sum(map(len, rows[::count])))
+        return [
+            _Found(
+                [candidates[at], *(x for x in candidates[at + 1 : at + count] if x.score > _NO_HYPOTHESIS)],
+                len(rows[at]) == limit,  # where an end token may have been forced
+            )
+            for at in range(0, len(rows), count)
+        ]
+
+
+class _Steps(StoppingCriteria):
+    """Stops nothing. `generate` gives a beam's scores only with those of every token at every step, which
+    would take gigabytes, so each step's are freed here. Greedy search has no total, so its terms are kept.
+    """
+
+    def __init__(self, greedy: bool) -> None:
+        self.greedy = greedy
+        self.chosen: list[Tensor] = []
+
+    def __call__(self, input_ids: Tensor, scores: tuple[Tensor, ...], **_: Any) -> Tensor:
+        if self.greedy:
+            self.chosen.append(scores[-1].log_softmax(1).gather(1, input_ids[:, -1:])[:, 0])
+        scores[-1].set_()
+        return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
+
+
+def search_options(
+    model: PreTrainedModel, beam: int | None, length_penalty: float | None, least_beam: int = 1
+) -> dict[str, Any]:
+    """By default the model's own, with its beam widened to `least_beam`."""
+    if beam is not None and beam < 1:
+        raise ValueError(f"the beam must be at least 1, got {beam}")
+    if length_penalty is not None and not abs(length_penalty) <= 10:
+        raise ValueError(f"the length penalty must be between -10 and 10, got {length_penalty}")
+    config = model.generation_config
+    return {
+        "num_beams": beam or max(config.num_beams or 1, least_beam),
+        "length_penalty": next(x for x in (length_penalty, config.length_penalty, 1.0) if x is not None),
+        "do_sample": False,
+    }
+
+
+def divider_for(vocabulary: Vocabulary, longest_source: int, longest_output: int) -> Divider:
+    """A line that is longer than a translation may be is divided too, though only between its sentences."""
+    usual = min(longest_source, max(longest_output, SENTENCE_TOKENS))
+    return Divider(vocabulary.source.splitter, usual, longest_source)
+
+
+def positions_of(model: PreTrainedModel) -> int:
+    return getattr(model.config, "max_position_embeddings", None) or 1024
+
+
+def merged(parts: Sequence[Sequence[Candidate]]) -> list[Candidate]:
+    """A line's candidates: the nth joins each part's nth, and has the mean of their scores."""
+    ranks = zip(*parts, strict=False)
+    return [
+        Candidate(joined(x.text for x in rank), math.fsum(x.score for x in rank) / len(rank))
+        for rank in ranks
+    ] or [Candidate("", 0.0)]
+
+
+def generate_rows(
+    model: PreTrainedModel, sources: Sequence[Sequence[int]], pad_id: int, options: dict[str, Any]
+) -> list[list[int]]:
+    """`generate` on one batch of ids, without dropout."""
+    return _generate(model, sources, pad_id, options).sequences.tolist()
+
+
+def _generate(
+    model: PreTrainedModel, sources: Sequence[Sequence[int]], pad_id: int, options: dict[str, Any]
+) -> Any:
+    # A causal model goes on from the last column.
+    side = "right" if model.config.is_encoder_decoder else "left"
+    padded = pad_sequence([torch.tensor(ids) for ids in sources], True, -1, side).to(model.device)
+    mask = padded >= 0  # by position: the pad token may also be a real one
+    config, was_training = model.config.get_text_config(), model.training
+    size = config.vocab_size
+    try:
+        # transformers 5.17 searches the source's vocabulary, where a Marian has two.
+        if not getattr(config, "share_encoder_decoder_embeddings", True):
+            config.vocab_size = config.decoder_vocab_size
+        return model.eval().generate(
+            input_ids=padded.where(mask, pad_id),
+            attention_mask=mask.long(),
+            **options | {"return_dict_in_generate": True},
+        )
+    finally:
+        config.vocab_size = size
+        model.train(was_training)
+
+
+def _input(part: Part) -> tuple[int, ...]:
+    return tuple(part.frame(part.tokens))
+
+
+def _tell(what: str, applies: Sequence[bool], first: int) -> None:
+    if numbers := [number for number, yes in enumerate(applies, first) if yes]:
+        more = f" and {len(numbers) - 5:,} more" if len(numbers) > 5 else ""
+        print(f"{what}: line {', '.join(map(str, numbers[:5]))}{more}", file=sys.stderr)
