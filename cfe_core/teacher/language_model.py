@@ -1,28 +1,37 @@
 """A causal language model as a judge of sentences."""
 
+import os
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from cfe_core import cross_entropy, linear_cross_entropy
 from cfe_core.data.by_length import batches_by_length
 from cfe_core.data.pretrained import load_config, load_model, load_tokenizer
 from cfe_core.data.prompts import opening_id
-from cfe_core.data.splitting import Span, Splitter
+from cfe_core.data.scores import Origin
+from cfe_core.data.splitting import Span, Splitter, composed
 from cfe_core.devices import default_device, fastest_dtype
-from cfe_core.hf.plain import is_plain
+from cfe_core.progress import progress
+from cfe_core.teacher.head import plain_head, target_nll
+from cfe_core.teacher.origin import checkpoint_digest, dtype_name, model_digest, tokenizer_digest
+from cfe_core.teacher.prefix_tree import PrefixTree, Row, batches_by_prefix, deepest
 
 CPU_BATCH_TOKENS = 1024  # the activations stay in cache
-GPU_BATCH_TOKENS = 16_384
+GPU_BATCH_VALUES = 1 << 24  # tokens × width: under 1 GB of activations, beside weights that fill a card
 LOGITS_BATCH_TOKENS = 512  # for a model whose logits have to be held
+WINDOW = 8192  # texts tokenized at a time
+_SPLITS = ("auto", "balanced", "balanced_low_0", "sequential")  # the device maps that use several cards
+
+DeviceMap = str | dict[str, Any] | None  # as in `transformers`
 
 
 class Teacher:
@@ -33,6 +42,7 @@ class Teacher:
     """
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, name: str) -> None:
+        _check_causal(model.config, name)
         self.model, self.name = model.eval(), name
         self.splitter = Splitter(tokenizer)
         # The first token needs something to be predicted from, also where the tokenizer adds nothing.
@@ -42,29 +52,36 @@ class Teacher:
         has_newline = tokenizer.decode(self.splitter.ids(["a\n"])[0]).endswith("\n")
         self._end_text, self._end_ids = ("\n", []) if has_newline else ("", [tokenizer.eos_token_id])
         self.max_length: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        self._checkpoint: str | Path | None = None
 
     @classmethod
     def load(
-        cls, name_or_path: str | Path, *, dtype: torch.dtype | None = None, device_map: str | None = None
+        cls, name_or_path: str | Path, *, dtype: torch.dtype | None = None, device_map: DeviceMap = None
     ) -> Self:
-        """By default on the best device, in the fastest precision that is safe there."""
+        """By default on the best device, in the fastest precision that is safe there.
+
+        Under `torchrun`, a machine's cards are dealt out among its ranks. Scores know this teacher by its
+        files, so after changing its model, make a new `Teacher` of that.
+        """
         if device_map is not None and find_spec("accelerate") is None:
             raise ValueError("--device-map needs accelerate: pip install accelerate")
-        if device_map is not None and device_map.startswith("cuda") and not torch.cuda.is_available():
+        if str(device_map).startswith("cuda") and not torch.cuda.is_available():
             raise ValueError(f"--device-map {device_map} needs a GPU, and torch sees none")
-        # These would load as causal models without complaint, and give scores that mean nothing.
-        config = load_config(name_or_path)
-        if config.is_encoder_decoder or any(name.endswith("MaskedLM") for name in config.architectures or ()):
-            raise ValueError(f"{name_or_path} is a {config.model_type} model, not a causal language model")
-        device = torch.device("cpu") if device_map == "cpu" else default_device()
-        model = load_model(
-            AutoModelForCausalLM,
-            "a causal language model",
-            name_or_path,
-            dtype=dtype or fastest_dtype(device),
-            device_map=device_map,
-        )
-        return cls(model if device_map else model.to(device), load_tokenizer(name_or_path), str(name_or_path))
+        _check_causal(load_config(name_or_path), name_or_path)
+        tokenizer = load_tokenizer(name_or_path)
+        device, options = _placement(device_map)
+        options["dtype"] = dtype or fastest_dtype(device)
+        with _explaining_memory(name_or_path):
+            model = load_model(AutoModelForCausalLM, "a causal language model", name_or_path, **options)
+            teacher = cls(model if device_map else model.to(device), tokenizer, str(name_or_path))
+        teacher._checkpoint = name_or_path
+        return teacher
+
+    def origin(self) -> Origin:
+        """What this teacher's scores depend on. It reads all the weights."""
+        files = None if self._checkpoint is None else checkpoint_digest(self._checkpoint)
+        weights = files or model_digest(self.model)
+        return Origin(weights, tokenizer_digest(self.splitter), dtype_name(self.model.dtype))
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """The tokens to be scored. The newline is split with the text: ".\\n" is one token to some LLMs."""
@@ -73,52 +90,120 @@ class Teacher:
     def spans(self, texts: Sequence[str]) -> list[list[Span]]:
         """Where those tokens lie; the end of the sentence is one character past the text."""
         rows = self.splitter.spans([text + self._end_text for text in texts])
-        return [
-            spans + [(len(text), len(text) + 1)] * len(self._end_ids)
-            for text, spans in zip(texts, rows, strict=True)
-        ]
+        ends = (len(composed(text)) for text in texts)
+        return [spans + [(end, end + 1)] * len(self._end_ids) for end, spans in zip(ends, rows, strict=True)]
 
-    def nll(self, rows: Sequence[Sequence[int]]) -> Iterator[dict[int, np.ndarray]]:
-        """Each token's NLL, a batch at a time and in no fixed order: `{index in rows: nll}`."""
-        max_tokens = CPU_BATCH_TOKENS if self.model.device.type == "cpu" else GPU_BATCH_TOKENS
-        if self._plain_head is None:
-            max_tokens = LOGITS_BATCH_TOKENS
-        for batch in batches_by_length([len(row) for row in rows], max_tokens):
-            target = pad_sequence([torch.tensor(rows[index]) for index in batch], True, -100)
-            nll = self._batch_nll(target.to(self.model.device)).cpu().numpy()
-            yield {index: values[: len(rows[index])] for index, values in zip(batch, nll, strict=True)}
+    def check_length(self, text: str, what: str, advice: str) -> None:
+        """Refuse a text that is past the context, before any work is done in vain."""
+        # Only a long text is worth tokenizing twice: hardly a token is shorter than a byte.
+        if self.max_length is None or 2 * len(text.encode()) < self.max_length:
+            return
+        if (length := len(self.encode([text])[0])) > self.max_length:
+            raise ValueError(
+                f"{what} is {length:,} tokens to {self.name}, which reads {self.max_length:,}: {advice}"
+            )
 
-    @torch.no_grad()
-    def _batch_nll(self, target: Tensor) -> Tensor:
-        # Padding comes last, where causal attention hides it without a mask.
-        inputs = nn.functional.pad(target[:, :-1].clamp(min=0), (1, 0), value=self.start_id)
-        if (head := self._plain_head) is None:
-            logits = self.model(input_ids=inputs, use_cache=False).logits
-            return cross_entropy(logits, target.to(logits.device), reduction="none")
+    def mean_nll(self, texts: Sequence[str]) -> np.ndarray:
+        """Each text's NLL in float64, as the mean over the teacher's tokens, the newline included."""
+        for number, text in enumerate(texts, start=1):
+            self.check_length(text, f"text {number:,} ({text[:30]!r}…)", "split it, or use another model")
+        distinct, means = sorted(set(texts)), dict[str, float]()
+        with progress("score", total=len(distinct)) as bar:
+            for first in range(0, len(distinct), WINDOW):
+                window = distinct[first : first + WINDOW]
+                for batch in self.nll(self.encode(window)):
+                    means |= {window[index]: nll.mean(dtype=np.float64) for index, nll in batch.items()}
+                    bar.advance(len(batch), tokens=sum(map(len, batch.values())))
+        return np.array([means[text] for text in texts], np.float64)
 
-        taken = []
+    def nll(self, rows: Sequence[Row]) -> Iterator[dict[int, np.ndarray]]:
+        """Each token's NLL, a batch at a time: `{index in rows: nll}`. Equal `rows` give equal batches."""
+        self._check_rows(rows)
+        limit = deepest(self.model)
+        packed = {index: row for index, row in enumerate(rows) if len(row) <= limit}
+        others = [index for index in range(len(rows)) if index not in packed]
+        with _explaining_memory(self.name):
+            size = self._batch_tokens()
+            for batch in batches_by_prefix(packed, size):
+                yield dict(zip(batch, self._tree_nll([rows[index] for index in batch]), strict=True))
+            for places in batches_by_length([len(rows[index]) for index in others], size):
+                batch = [others[place] for place in places]
+                yield dict(zip(batch, self._padded_nll([rows[index] for index in batch]), strict=True))
 
-        def take_hidden_states(_: nn.Module, arguments: tuple[Tensor]) -> Tensor:
-            taken.append(arguments[0])
-            return arguments[0][:, :0]  # the head gets no tokens, and makes no logits
+    def _check_rows(self, rows: Sequence[Row]) -> None:
+        if self.max_length is not None and (longest := max(map(len, rows), default=0)) > self.max_length:
+            raise ValueError(f"a text is {longest:,} tokens to {self.name}, which reads {self.max_length:,}")
+        known = self.model.config.get_text_config().vocab_size
+        if (largest := max([self.start_id, *map(max, rows)])) >= known:
+            raise ValueError(
+                f"{self.name} has embeddings for {known:,} tokens, and its tokenizer gives the id {largest:,}"
+            )
 
-        with head.register_forward_pre_hook(take_hidden_states):
-            self.model(input_ids=inputs, use_cache=False)
-        hidden, target = taken[0].to(head.weight.device), target.to(head.weight.device)
-        return linear_cross_entropy(hidden, head.weight, target, bias=head.bias, reduction="none")
+    def _batch_tokens(self) -> int:
+        if self._head is None:
+            return LOGITS_BATCH_TOKENS
+        return CPU_BATCH_TOKENS if self._device.type == "cpu" else GPU_BATCH_VALUES // self._head.in_features
+
+    def _tree_nll(self, rows: Sequence[Row]) -> list[np.ndarray]:
+        tree = PrefixTree(rows, self.start_id)
+        with tree.inputs(self.model, self._device) as inputs:
+            nll = self._run(inputs, torch.tensor(tree.predicting), torch.tensor(tree.targets))
+        return [nll[edges] for edges in tree.edges]
+
+    def _padded_nll(self, rows: Sequence[Row]) -> list[np.ndarray]:
+        # Padding comes last, where no token of a causal model can see it, so there is no mask.
+        targets = pad_sequence([torch.tensor(row) for row in rows], True, -1)
+        ids = nn.functional.pad(targets[:, :-1].clamp(min=0), (1, 0), value=self.start_id)
+        real = (targets.flatten() >= 0).nonzero()[:, 0]
+        nll = self._run({"input_ids": ids.to(self._device)}, real, targets.take(real))
+        return np.split(nll, np.cumsum([len(row) for row in rows[:-1]], dtype=int))
+
+    def _run(self, inputs: dict[str, Any], predicting: torch.Tensor, targets: torch.Tensor) -> np.ndarray:
+        nll = target_nll(self.model, self._head, inputs, predicting, targets).cpu().numpy()
+        if not np.isfinite(nll).all():
+            wider = "its weights are damaged" if self.model.dtype == torch.float32 else "try --dtype float32"
+            raise ValueError(f"{self.name} gives an NLL that is not finite: {wider}")
+        return nll
 
     @cached_property
-    def _plain_head(self) -> nn.Linear | None:
-        """The output layer, if the logits are its product and nothing more.
+    def _head(self) -> nn.Linear | None:
+        return plain_head(self.model, torch.tensor([[self.start_id]], device=self._device))
 
-        Configs have many names for scaling and soft-capping, so the model is asked: its head is made to
-        return values that either would change.
-        """
-        head = self.model.get_output_embeddings()
-        if not is_plain(head):
-            return None
-        ramp = torch.linspace(-200, 200, head.out_features).to(head.weight.dtype).view(1, 1, -1)
-        inputs = torch.tensor([[self.start_id]], device=self.model.device)
-        with torch.no_grad(), head.register_forward_hook(lambda _, __, output: ramp.to(output, copy=True)):
-            logits = self.model(input_ids=inputs, use_cache=False).logits
-        return head if torch.equal(logits.float().cpu(), ramp.float()) else None
+    @property
+    def _device(self) -> torch.device:
+        """Of the inputs. Offloaded weights are on "meta", and accelerate then moves the inputs itself."""
+        return torch.device("cpu") if self.model.device.type == "meta" else self.model.device
+
+
+def _check_causal(config: PreTrainedConfig, name: str | Path) -> None:
+    """These would load as causal models without complaint, and give scores that mean nothing."""
+    masked = any(kind.endswith("MaskedLM") for kind in config.architectures or ())
+    both_ways = getattr(config.get_text_config(), "use_bidirectional_attention", None) in (True, "all")
+    if config.is_encoder_decoder or masked or both_ways or not getattr(config, "is_causal", True):
+        raise ValueError(
+            f"{name} is a {config.model_type} model that reads ahead, not a causal language model"
+        )
+
+
+def _placement(device_map: DeviceMap) -> tuple[torch.device, dict[str, Any]]:
+    """This process's first device, and the options that keep a device map to its own cards."""
+    device = torch.device("cpu") if device_map == "cpu" else default_device()
+    options: dict[str, Any] = {"device_map": device_map}
+    if device.type == "cuda" and (ranks := int(os.environ.get("LOCAL_WORLD_SIZE", "1"))) > 1:
+        count = torch.cuda.device_count()
+        cards = range(int(os.environ["LOCAL_RANK"]) % count, count, ranks)
+        device = torch.device("cuda", cards[0])
+        if device_map in _SPLITS:
+            options["max_memory"] = {card: torch.cuda.mem_get_info(card)[0] for card in cards}
+    return device, options
+
+
+@contextmanager
+def _explaining_memory(name: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise ValueError(
+            f"{name} does not fit in the GPU's memory: split it over more cards with --device-map auto, "
+            "or give a 16-bit --dtype"
+        ) from error
