@@ -37,6 +37,9 @@ def staged(folder: Path) -> Iterator[Path]:
             new.mkdir()
             yield new
             for entry in (*new.rglob("*"), new):
+                if entry.suffix == ".safetensors":  # which that library lets nobody else read
+                    with suppress(OSError):  # some file systems have no modes
+                        entry.chmod(new.stat().st_mode & 0o666)
                 sync(entry)
             if not folder.exists():
                 new.rename(folder)

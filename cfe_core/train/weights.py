@@ -20,6 +20,11 @@ class Weights:
     """
 
     def __init__(self, model: nn.Module, dtype: torch.dtype | None) -> None:
+        for x in (*model.parameters(), *model.buffers()):
+            # Loaded weights lie in their mapped file, which would keep its room on the disk when it is
+            # replaced, and at any alignment, on which the rounding of a CPU's products may depend.
+            if x.is_cpu and dtype is not None:
+                x.data = x.detach().clone()
         self.masters = {name: x for name, x in model.named_parameters() if x.requires_grad}
         self.working = model if dtype is None else _working_copy(model, dtype)
         self._twins = {name: self.working.get_parameter(name) for name in self.masters}

@@ -99,6 +99,13 @@ def test_a_full_disk_names_the_folder_and_spares_it(tmp_path, writer):
     assert (names_in(tmp_path), contents(tmp_path / "x")) == (["x"], ["old", "old"])
 
 
+def test_whoever_may_read_a_new_file_may_read_the_weights(tmp_path):
+    with staged(tmp_path / "x") as new:
+        (new / "config.json").touch()
+        save_file({"x": torch.zeros(1)}, new / "model.safetensors")
+    assert len({file.stat().st_mode for file in (tmp_path / "x").iterdir()}) == 1
+
+
 def test_a_link_stays_a_link_and_shares_its_targets_lock(tmp_path):
     write(tmp_path / "disk/x", "old")
     (tmp_path / "link").symlink_to(tmp_path / "disk/x")

@@ -123,6 +123,15 @@ def test_a_run_that_has_ended_changes_no_file(run, tmp_path):
     assert stamps() == written
 
 
+@on_the_cpu
+def test_resumed_weights_are_aligned_as_new_ones_are(run, before):
+    run(max_steps=1)
+    offsets = set()
+    before[2] = lambda step: offsets.update(x.data_ptr() % 64 for x in step.model.state_dict().values())
+    run(max_steps=2)
+    assert offsets == {0}
+
+
 def test_a_second_process_is_kept_out_and_a_thread_may_train(run, before, tmp_path):
     def intrude(_):
         with pytest.raises(ValueError, match="another process is working on"):
