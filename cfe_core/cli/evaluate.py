@@ -56,10 +56,11 @@ def evaluate(
     files += filter(None, [source, documents])
     lines = list(read_parallel(files, encoding))
     text = {file: [line[column] for line in lines] for column, file in enumerate(files)}
+    precision = dtype.dtype if dtype else None
     rows = compare(
         {name: [text[file] for file in seeds] for name, seeds in systems.items()},
         [text[file] for file in reference],
-        Metrics(target_lang, tokenize, meteor, comet, comet_model, llm, dtype and dtype.dtype, device_map),
+        Metrics(target_lang, tokenize, meteor, comet, comet_model, llm, precision, device_map),
         baseline=baseline,
         sources=text[source] if source else None,
         documents=text[documents] if documents else None,

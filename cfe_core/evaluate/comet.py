@@ -1,6 +1,7 @@
 """COMET, by the `comet-score` command of another environment: its package needs an older transformers."""
 
 import json
+import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,10 +21,10 @@ class Comet:
     def __init__(
         self, command: str | Path, model: str, references: Sequence[Lines], sources: Lines | None
     ) -> None:
-        if (found := shutil.which(Path(command).expanduser())) is None:
+        if (found := shutil.which(os.path.expanduser(command))) is None:  # noqa: PTH111 (it would drop ./)
             raise ValueError(
                 f"COMET's command {command} is missing: run `python3 -m venv comet && comet/bin/pip install "
-                "unbabel-comet`, and give --comet comet/bin/comet-score"
+                "unbabel-comet 'setuptools<81'`, and give --comet comet/bin/comet-score"
             )
         if sources is None:
             raise ValueError("COMET reads the sentences that were translated: give --source")

@@ -100,7 +100,7 @@ class Meteor:
             references = (lines[number] for number, _ in items for lines in self._references)
             files = [test, write_lines(Path(folder, "references"), references)]
             # The table is named because the program cannot find it from a path that has a space.
-            options = [*flags, "-a", self._paraphrases, "-ssOut"]
+            options = [*flags, "-a", str(self._paraphrases), "-ssOut"]
             output = run("METEOR", ["java", "-Xmx2G", "-jar", self._jar, *files, *options])
         # Java may print warnings of its own among them.
         rows = [line.split() for line in output.splitlines() if line[:1].isdigit()]

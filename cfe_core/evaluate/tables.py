@@ -28,7 +28,7 @@ def grid(cells: Sequence[Sequence[str]], *, markdown: bool = False) -> str:
     """A heading and rows, with names on the left and figures on the right."""
     rows = [[printable(cell) for cell in row] for row in cells]
     if markdown:
-        rows = [[_MARKUP.sub(r"\\\g<0>", cell) for cell in row] for row in rows]
+        rows = [[_MARKUP.sub(r"\\\g<0>", cell.strip()) for cell in row] for row in rows]
         rows.insert(1, ["---"] + ["---:"] * (len(rows[0]) - 1))
         return "\n".join(f"| {' | '.join(row)} |" for row in rows)
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]

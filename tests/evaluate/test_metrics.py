@@ -1,8 +1,17 @@
 import math
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sacrebleu import corpus_bleu, corpus_chrf
 
+from cfe_core.evaluate.languages import bleu_tokenizer
 from cfe_core.evaluate.metrics import evaluate
+
+CHINESE = ["今天早上我们坐火车去了北京。", "他用 Python 写了一个很小的程序。"]
+JAPANESE = ["今朝、私たちは電車で東京へ行きました。", "東京都知事選挙"]
+KOREAN = ["오늘 아침 우리는 기차를 타고 서울에 갔다."]
+THAI = ["เช้านี้เรานั่งรถไฟไปกรุงเทพ"]
 
 
 def test_bleu_follows_its_formula_and_minds_case():
@@ -32,3 +41,53 @@ def test_each_line_may_match_another_reference():
 def test_input_that_does_not_line_up_is_refused(hypotheses, references, message):
     with pytest.raises(ValueError, match=message):
         evaluate(hypotheses, references)
+
+
+@given(st.lists(st.tuples(*[st.text("ab .É\u0301\xa0\u200b\r", max_size=24)] * 3), min_size=1, max_size=8))
+def test_scores_are_sacrebleus_to_the_last_bit_whatever_the_text(rows):
+    lines, *references = zip(*rows, strict=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("cfe_core.evaluate.metrics._LINES_AT_ONCE", 3)
+        quality = evaluate(lines, references)
+    assert quality.bleu == corpus_bleu(lines, references).score
+    assert quality.chrf == corpus_chrf(lines, references).score
+
+
+@pytest.mark.parametrize(
+    ("reference", "language", "tokenizer"),
+    [
+        (CHINESE, None, "zh"),
+        (CHINESE, "en", "zh"),
+        (JAPANESE, None, "char"),
+        (THAI, "th", "char"),
+        (KOREAN, None, "13a"),
+        (["Beijing (北京) is the capital.", "Привет, мир", ""], None, "13a"),
+        *((["OK"], name, "zh") for name in ("zh", "zh-TW", "zh_CN", "zho_Hans", "Chinese")),
+        (JAPANESE, "jpn_Jpan", "ja-mecab"),
+        (KOREAN, "ko", "ko-mecab"),
+    ],
+)
+def test_the_tokenizer_follows_the_language_or_else_the_script(reference, language, tokenizer):
+    assert bleu_tokenizer(reference, language) == tokenizer
+
+
+def test_chinese_is_split_unless_another_tokenizer_is_asked_for():
+    lines = [line.replace("了", "") for line in CHINESE]
+    quality = evaluate(lines, [CHINESE], ["one", "one"])
+    assert quality.bleu == corpus_bleu(lines, [CHINESE], tokenize="zh").score > 50
+    assert quality.d_bleu == corpus_bleu([" ".join(lines)], [[" ".join(CHINESE)]], tokenize="zh").score
+    assert "tok:zh" in quality.signature
+    assert evaluate(lines, [CHINESE], tokenize="13a").bleu == corpus_bleu(lines, [CHINESE]).score < 50
+
+
+def test_a_minority_of_unspaced_lines_is_pointed_out(caplog):
+    assert bleu_tokenizer([*CHINESE, "one", "two", "three"]) == "13a"
+    assert "2 of the 5" in caplog.text
+
+
+def test_a_tokenizer_that_is_missing_or_unknown_says_what_to_do(monkeypatch):
+    monkeypatch.setattr("sacrebleu.tokenizers.tokenizer_ja_mecab.MeCab", None)
+    with pytest.raises(ValueError, match=r"pip install 'sacrebleu\[ja\]'"):
+        evaluate(JAPANESE, [JAPANESE], target_lang="ja")
+    with pytest.raises(ValueError, match=r"expected one of .*13a"):
+        evaluate(JAPANESE, [JAPANESE], tokenize="moses")
