@@ -1,30 +1,44 @@
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from cfe_core.cli.options import SourceLang, TargetLang
+from cfe_core.cli.options import Encoding, SourceLang, TargetLang
+
+
+class Quoting(StrEnum):
+    none = "none"
+    spreadsheet = "spreadsheet"
 
 
 def prepare(
     out: Annotated[Path, Option(help="The folder to write.")],
     source: Annotated[
-        list[Path] | None, Option(metavar="FILE", help="UTF-8 text, a sentence a line. May repeat.")
+        list[Path] | None, Option(metavar="FILE", help="A sentence a line. May repeat.")
     ] = None,
     target: Annotated[
         list[Path] | None,
         Option(metavar="FILE", help="Its translation, line for line. One for each --source."),
+    ] = None,
+    pairs: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="Or both in one file: TSV or JSON Lines. May repeat.")
     ] = None,
     text: Annotated[
         list[Path] | None, Option(metavar="FILE", help="Or plain text, a text a line. May repeat.")
     ] = None,
     documents: Annotated[
         list[Path] | None,
-        Option(metavar="FILE", help="Each line's document. One for each --source or --text."),
+        Option(metavar="FILE", help="Each line's document. One for each --source, --pairs or --text."),
     ] = None,
-    vocab_size: Annotated[
-        int | None, Option(min=5, help="Learn a joint vocabulary of this many pieces.")
+    encoding: Encoding = "utf-8",
+    fields: Annotated[
+        str | None, Option(metavar="SOURCE,TARGET", help="Their keys or columns in --pairs: de,en or 2,3.")
     ] = None,
+    quoting: Annotated[
+        Quoting | None, Option(help="Of a TSV file.", show_default="none, unless the file looks quoted")
+    ] = None,
+    vocab_size: Annotated[int | None, Option(help="Learn a joint vocabulary of this many pieces.")] = None,
     tokenizer: Annotated[str | None, Option(help="Or use that of a model or of other prepared data.")] = None,
     source_lang: SourceLang = None,
     target_lang: TargetLang = None,
@@ -42,15 +56,19 @@ def prepare(
         bool, Option("--overwrite", help="Replace data that holds a teacher's scores.")
     ] = False,
 ) -> None:
-    """Tokenize pairs, or plain text, for training."""
+    """Tokenize pairs, or plain text, for training. Any FILE may be gzipped, or - for standard input."""
     from cfe_core.data.prepare import Filter, prepare
 
     prepared = prepare(
         source or (),
         target or (),
         out,
+        pairs=pairs or (),
         texts=text or (),
         documents=documents or (),
+        encoding=encoding,
+        fields=None if fields is None else [field.strip() for field in fields.split(",")],
+        quoting=None if quoting is None else quoting.value,
         vocab_size=vocab_size,
         tokenizer=tokenizer,
         source_lang=source_lang,

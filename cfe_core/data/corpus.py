@@ -5,7 +5,7 @@ Text comes out as it was written, since BLEU depends on that. Accents are compos
 
 import codecs
 import gzip
-import io
+import os
 import re
 import sys
 import zlib
@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import accumulate, chain, groupby, repeat, zip_longest
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 MAX_LINE = 1_000_000  # characters
 STANDARD_INPUT = "-"
@@ -29,11 +29,6 @@ def read_lines(file: str | Path, encoding: str = "utf-8") -> Iterator[str]:
     Only LF ends a line: a stray CR, form feed or U+2028 would shift one side of a corpus.
     """
     return chain.from_iterable(_lines(_blocks(file), name_of(file), encoding))
-
-
-def decode_lines(stream: BinaryIO, name: str) -> Iterator[str]:
-    """The same from a stream of UTF-8."""
-    return chain.from_iterable(_lines(iter(lambda: stream.read(_BLOCK), b""), name, "utf-8"))
 
 
 def read_parallel(files: Sequence[str | Path], encoding: str = "utf-8") -> Iterator[tuple[str, ...]]:
@@ -75,15 +70,20 @@ def _blocks(file: str | Path) -> Iterator[bytes]:
         stream: Any = (
             sys.stdin.buffer if str(file) == STANDARD_INPUT else stack.enter_context(Path(file).open("rb"))
         )
-        if not isinstance(stream, io.BufferedReader):  # a program may have replaced standard input
-            stream = io.BufferedReader(stream)
-            stack.callback(stream.detach)
-        if stream.peek(2).startswith(b"\x1f\x8b"):
+        if _peek(stream, 2) == b"\x1f\x8b":
             stream = gzip.GzipFile(fileobj=stream)
         try:
             yield from iter(lambda: stream.read1(_BLOCK), b"")
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise ValueError(f"{name_of(file)}: damaged gzip ({error}); was it copied whole?") from None
+
+
+def _peek(stream: Any, count: int) -> bytes:
+    if not stream.seekable():
+        return stream.peek(count)[:count]
+    start = stream.read(count)
+    stream.seek(-len(start), os.SEEK_CUR)
+    return start
 
 
 def _lines(blocks: Iterator[bytes], name: str, encoding: str) -> Iterator[list[str]]:

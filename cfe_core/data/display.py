@@ -33,7 +33,7 @@ def pair_text(store: Store, index: int) -> str:
     """A line of tokens for each side, and one of the teacher's groups with their NLL."""
     record = pair_record(store, index)
     if store.kind == "text":
-        return f"text     {' '.join(store.vocabulary.target.tokens(record['ids']))}"
+        return _visible(f"text     {' '.join(store.vocabulary.target.tokens(record['ids']))}")
     target = store.vocabulary.target.tokens(record["target_ids"])
     lines = [
         f"source   {' '.join(store.vocabulary.source.tokens(record['source_ids']))}",
@@ -46,4 +46,9 @@ def pair_text(store: Store, index: int) -> str:
                 tokens, total = groups.get(group, ("", 0.0))
                 groups[group] = f"{tokens}{token} ", total + nll
         lines.append("teacher  " + " ".join(f"[{tokens}{total:.1f}]" for tokens, total in groups.values()))
-    return "\n".join(lines)
+    return "\n".join(map(_visible, lines))
+
+
+def _visible(line: str) -> str:
+    """Crawled text holds characters that a terminal would obey."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +17,12 @@ def map_array(file: Path, dtype: str, count: int) -> np.ndarray:
 
 
 def digests(folder: Path) -> dict[str, str]:
-    return {file.name: _digest(file) for file in sorted(folder.iterdir()) if file.is_file()}
+    return _digests(folder, [file.name for file in sorted(folder.iterdir()) if file.is_file()])
 
 
 def check_digests(folder: Path, files: dict[str, str], advice: str) -> None:
-    for name, digest in files.items():
-        if _digest(folder / name) != digest:
+    for name, digest in _digests(folder, files).items():
+        if digest != files[name]:
             raise ValueError(f"the contents of {folder / name} are not those that were written: {advice}")
 
 
@@ -34,6 +36,11 @@ def read_json(file: Path, *keys: str) -> list[Any]:
         return [fields[key] for key in keys]
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{file} is damaged: expected JSON with {', '.join(keys)}") from error
+
+
+def _digests(folder: Path, names: Collection[str]) -> dict[str, str]:
+    with ThreadPoolExecutor() as threads:
+        return dict(zip(names, threads.map(_digest, (folder / name for name in names)), strict=True))
 
 
 def _digest(file: Path) -> str:

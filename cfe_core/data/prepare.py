@@ -1,85 +1,60 @@
-"""From line-aligned text files to a token store."""
+"""From files of text to a token store."""
 
-import math
-import random
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import groupby, islice
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
-from cfe_core.data.corpus import read_parallel
-from cfe_core.data.store import SCORES, Kind, Pair, Store, own_entries
-from cfe_core.data.vocabulary import Vocabulary
+import numpy as np
+
+from cfe_core.data.corpus import STANDARD_INPUT, check_read_once
+from cfe_core.data.entries import Corpus, Entry, chunks, read_entries, repeatable, sampled
+from cfe_core.data.filtering import Drops, Filter
+from cfe_core.data.lexicon import Lexicon
+from cfe_core.data.pair_files import Layout, Quoting
+from cfe_core.data.sentences import Sentences
+from cfe_core.data.splitting import composed
+from cfe_core.data.staging import locked
+from cfe_core.data.store import Chunk, Kind, Store, holds_scores, own_entries
+from cfe_core.data.subwords import PASSAGE, check_size
+from cfe_core.data.vocabulary import Side, Vocabulary
 from cfe_core.progress import progress
 
-CHUNK_PAIRS = 2048
-VOCABULARY_PAIRS = 500_000  # a vocabulary is learnt from a sample of at most this many
-LONGEST_SENTENCE = 1024  # tokens, unless the filter says otherwise
-_PASSAGE = 1000  # characters; SentencePiece learns nothing from much longer lines
-
-
-class _Entry(NamedTuple):
-    sides: tuple[str, ...]  # a source and a target, or one plain text
-    document: tuple[int, int] | None  # its file's number, and its own in that file
-
-
-@dataclass(frozen=True)
-class Filter:
-    """Which pairs to keep. The defaults drop only what cannot be trained on.
-
-    `max_length` counts every token that the model sees; the other two count those of the text alone.
-    By default it is `LONGEST_SENTENCE` for pairs, and plain text has no limit.
-    """
-
-    min_length: int = 1
-    max_length: int | None = None
-    max_ratio: float | None = None
-
-    def __post_init__(self) -> None:
-        if not 1 <= self.min_length <= (math.inf if self.max_length is None else self.max_length):
-            raise ValueError(
-                f"expected 1 <= min length <= max length, got {self.min_length}, {self.max_length}"
-            )
-        if self.max_ratio is not None and not self.max_ratio >= 1:
-            raise ValueError(f"the largest length ratio must be at least 1, got {self.max_ratio}")
-
-    def objection(self, texts: tuple[str, ...], pair: Pair, vocabulary: Vocabulary) -> str | None:
-        """Why a pair, or a plain text, is dropped; or None."""
-        source, target, paired = len(pair.source), len(pair.target), len(texts) == 2
-        lengths = [target - vocabulary.target.framing, source - vocabulary.source.framing][: len(texts)]
-        short, long = min(lengths), max(lengths)
-        if short == 0 or not all(map(str.strip, texts)):
-            return "with an empty side" if paired else "empty"
-        if max(source, target) > (limit := self.max_length or (LONGEST_SENTENCE if paired else math.inf)):
-            return f"over {limit} tokens"
-        if short < self.min_length:
-            return f"under {self.min_length} tokens"
-        if self.max_ratio is not None and long > self.max_ratio * short:
-            return f"with a length ratio over {self.max_ratio:g}"
-        return None
-
-
+# A vocabulary is learnt from a sample of at most this many pairs, and about this many characters.
+VOCABULARY_PAIRS, VOCABULARY_CHARACTERS = 500_000, 200_000_000
 TRAINABLE = Filter()
+_AHEAD = 2  # chunks that are being tokenized while the next is read
+
+Files = Sequence[str | Path]
 
 
 @dataclass(frozen=True)
 class Prepared:
     store: Store
-    dropped: Counter[str]  # pairs, by reason
+    drops: Drops
+
+    @property
+    def dropped(self) -> Counter[str]:
+        """Pairs, by reason."""
+        return self.drops.counts
 
     def __str__(self) -> str:
-        return f"{self.store}\ndropped {_reasons(self.dropped)}" if self.dropped else str(self.store)
+        return "\n".join([str(self.store), *self.drops.reasons()])
 
 
 def prepare(
-    sources: Sequence[str | Path],
-    targets: Sequence[str | Path],
+    sources: Files,
+    targets: Files,
     out: str | Path,
     *,
-    texts: Sequence[str | Path] = (),
-    documents: Sequence[str | Path] = (),
+    pairs: Files = (),
+    texts: Files = (),
+    documents: Files = (),
+    encoding: str = "utf-8",
+    fields: Sequence[str] | None = None,
+    quoting: Quoting | None = None,
     vocab_size: int | None = None,
     tokenizer: str | Path | None = None,
     source_lang: str | None = None,
@@ -89,87 +64,89 @@ def prepare(
     seed: int = 0,
     overwrite: bool = False,
 ) -> Prepared:
-    """Tokenize the pairs of `sources[i]` and `targets[i]`, or else plain `texts`, into the store `out`.
+    """Tokenize `sources[i]` with `targets[i]` and then `pairs`, or else plain `texts`, into the store `out`.
 
     `documents[i]` names the document of each line of corpus `i`. `sample` draws that many pairs at random
-    from all the files, before the filter. The order is kept.
+    from all the files, before the filter. The order is kept. `fields` and `quoting` are for `pairs`.
     """
-    corpora = _corpora(sources, targets, texts, documents)
+    out, corpora = Path(out), _corpora(sources, targets, pairs, texts, documents)
     kind: Kind = "text" if texts else "pairs"
+    layout = Layout(fields, (source_lang, target_lang), quoting)
+    if (fields or quoting) and not pairs:
+        raise ValueError("--fields and --quoting describe a --pairs file: give one, or leave them out")
     if sample is not None and documents and not texts:
         raise ValueError("--sample would tear the documents apart: leave out either it or --documents")
     if keep.max_ratio is not None and texts:
         raise ValueError("--max-ratio compares the sides of a pair, and --text has one: leave it out")
     if (vocab_size is None) == (tokenizer is None):
         raise ValueError("give either --vocab-size, to learn a vocabulary, or --tokenizer, to use one")
+    if vocab_size is not None:
+        check_size(vocab_size)
     if sample is not None and sample < 1:
         raise ValueError(f"a sample needs at least one pair, got {sample}")
-    _check_destination(Path(out), [Path(file) for files in corpora for file in files], overwrite)
+    _check_inputs([file for corpus in corpora for file in corpus.files], out)
 
-    def everything() -> Iterator[_Entry]:
-        return _read(corpora, kind, bool(documents))
+    with ExitStack() as stack:
+        stack.enter_context(locked(out))
+        _check_destination(out, overwrite)
+        if tokenizer is not None:
+            vocabulary = Vocabulary.load(tokenizer, source_lang, target_lang)
+            layout = replace(layout, languages=vocabulary.languages)
+        if vocab_size is None and sample is None:
+            entries, count = read_entries(corpora, encoding, layout), None
+        else:
+            everything = stack.enter_context(repeatable(corpora, encoding, layout, out.resolve().parent))
+            available, characters = _measure(everything())
+            count = min(available, sample or available)
+            if vocab_size is not None:
+                wanted = min(VOCABULARY_PAIRS, 1 + VOCABULARY_CHARACTERS * available // (characters + 1))
+                lessons = sampled(sampled(everything(), count, available, seed), wanted, count, seed + 1)
+                vocabulary = Vocabulary.train(_passages(lessons), vocab_size, source_lang, target_lang)
+            entries = sampled(everything(), count, available, seed)
+        drops = Drops()
+        sides = [vocabulary.source, vocabulary.target] if kind == "pairs" else [vocabulary.target]
+        kept = _kept(_tokenized(entries, sides, keep, stack), sides, keep, drops)
+        bar = stack.enter_context(progress("prepare", total=count))
 
-    available = sum(1 for _ in everything())  # also finds a bad file before any slow work
-    if available == 0:
-        raise ValueError(f"there are no lines in {', '.join(map(str, sources or texts))}")
-    count = min(available, sample or available)
+        def counted() -> Iterator[Chunk]:
+            for read, chunk in kept:
+                bar.advance(read, tokens=len(chunk.source.tokens) + len(chunk.target.tokens))
+                yield chunk
 
-    def chosen() -> Iterator[_Entry]:
-        return _sample(everything(), count, available, seed)
-
-    if vocab_size is not None:
-        lines = (
-            side for entry in _sample(chosen(), VOCABULARY_PAIRS, count, seed + 1) for side in entry.sides
-        )
-        if texts:
-            lines = (text[at : at + _PASSAGE] for text in lines for at in range(0, len(text), _PASSAGE))
-        vocabulary = Vocabulary.train(lines, vocab_size, source_lang, target_lang)
-    else:
-        vocabulary = Vocabulary.load(str(tokenizer), source_lang, target_lang)
-    dropped: Counter[str] = Counter()
-    chunks = _encode(chosen(), count, kind, vocabulary, keep, dropped)
-    return Prepared(Store.write(out, vocabulary, chunks, kind), dropped)
+        return Prepared(Store.write(out, vocabulary, counted(), kind), drops)
 
 
-def _corpora(
-    sources: Sequence[str | Path],
-    targets: Sequence[str | Path],
-    texts: Sequence[str | Path],
-    documents: Sequence[str | Path],
-) -> list[tuple[str | Path, ...]]:
-    """The files that are read side by side, the documents' names last."""
+def _corpora(sources: Files, targets: Files, pairs: Files, texts: Files, documents: Files) -> list[Corpus]:
     if len(sources) != len(targets):
         raise ValueError(f"each source file needs a target file: got {len(sources)} and {len(targets)}")
-    if bool(sources) == bool(texts):
-        raise ValueError("give either --source and --target, or --text: one folder holds one kind of data")
-    if documents and len(documents) != len(sources or texts):
+    if bool(sources or pairs) == bool(texts):
         raise ValueError(
-            f"give --documents once for each of {len(sources or texts)} corpora; got {len(documents)}"
+            "give either pairs (--source and --target, or --pairs) or --text: a folder holds one kind of data"
         )
-    return list(zip(*filter(None, (sources, targets, texts, documents)), strict=True))
+    corpora = [
+        *(Corpus("aligned", files) for files in zip(sources, targets, strict=True)),
+        *(Corpus("pairs", (file,)) for file in pairs),
+        *(Corpus("text", (file,)) for file in texts),
+    ]
+    if not documents:
+        return corpora
+    if len(documents) != len(corpora):
+        raise ValueError(f"give --documents once for each of {len(corpora)} corpora; got {len(documents)}")
+    return [replace(corpus, documents=names) for corpus, names in zip(corpora, documents, strict=True)]
 
 
-def _read(corpora: list[tuple[str | Path, ...]], kind: Kind, in_documents: bool) -> Iterator[_Entry]:
-    for corpus, rows in enumerate(map(read_parallel, corpora)):
-        if not in_documents:
-            yield from (_Entry(row, None) for row in rows)
-            continue
-        for number, (_, run) in enumerate(groupby(rows, key=lambda row: row[-1])):
-            if kind == "text":
-                yield _Entry(("\n".join(row[0] for row in run),), None)
-            else:
-                yield from (_Entry(row[:-1], (corpus, number)) for row in run)
-
-
-def _check_destination(out: Path, inputs: list[Path], overwrite: bool) -> None:
-    """Only a store is ever replaced, and one that took a teacher's hours only when asked."""
+def _check_inputs(files: Files, out: Path) -> None:
+    check_read_once(files)
     if Path.cwd().is_relative_to(out.resolve()):
         raise ValueError(f"{out} holds the working directory: choose a folder of its own for --out")
-    for file in inputs:
-        if file.exists() and not file.is_file():
-            raise ValueError(f"{file} is not a regular file, and the input is read more than once")
+    for file in (Path(file) for file in files if str(file) != STANDARD_INPUT):
+        file.stat()  # a missing file is named now, and not after those before it have been read
         if file.resolve().is_relative_to(out.resolve()):
             raise ValueError(f"{out} holds the input {file}: choose a folder of its own for --out")
+
+
+def _check_destination(out: Path, overwrite: bool) -> None:
+    """Only a store is ever replaced, and one that took a teacher's hours only when asked."""
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return
     if (own := own_entries(out)) is None:
@@ -178,45 +155,74 @@ def _check_destination(out: Path, inputs: list[Path], overwrite: bool) -> None:
         raise ValueError(
             f"{out} also holds {others[0]}, which would be lost: move it, or choose another --out"
         )
-    if (out / SCORES).exists() and not overwrite:
+    if holds_scores(out) and not overwrite:
         raise ValueError(f"{out} holds a teacher's scores: choose another --out, or give --overwrite")
 
 
-def _sample(pairs: Iterable[_Entry], wanted: int, available: int, seed: int) -> Iterator[_Entry]:
-    """A uniform sample, in order and in constant memory (Knuth's algorithm S)."""
-    generator = random.Random(seed)
-    for seen, pair in enumerate(pairs):
-        if generator.random() * (available - seen) < wanted:
-            wanted -= 1
-            yield pair
+def _measure(entries: Iterable[Entry]) -> tuple[int, int]:
+    """The entries, and their characters."""
+    count = characters = 0
+    with progress("read") as bar:
+        for chunk in chunks(entries):
+            count += len(chunk)
+            characters += sum(len(composed(side)) for sides, *_ in chunk for side in sides)
+            bar.advance(len(chunk))
+    return count, characters
 
 
-def _encode(
-    entries: Iterator[_Entry],
-    count: int,
-    kind: Kind,
-    vocabulary: Vocabulary,
+def _passages(entries: Iterable[Entry]) -> Iterator[str]:
+    for sides, *_ in entries:
+        for text in map(composed, sides):
+            yield from (text[at : at + PASSAGE] for at in range(0, len(text), PASSAGE))
+
+
+def _tokenized(
+    entries: Iterable[Entry], sides: Sequence[Side], keep: Filter, stack: ExitStack
+) -> Iterator[tuple[list[Entry], list[Sentences]]]:
+    """Each side has a thread, so that reading goes on while the tokenizer works on all the cores."""
+    workers = [(stack.enter_context(ThreadPoolExecutor(1)), Lexicon(side.splitter)) for side in sides]
+    pending: deque[tuple[list[Entry], list[Future[Sentences]]]] = deque()
+
+    def oldest() -> tuple[list[Entry], list[Sentences]]:
+        chunk, futures = pending.popleft()
+        return chunk, [future.result() for future in futures]
+
+    longest = keep.most_characters(len(sides))
+    for chunk in chunks(entries):
+        futures = []
+        for side, (thread, lexicon) in enumerate(workers):
+            texts = [entry[0][side] for entry in chunk]
+            # Spaces alone are as empty as nothing, though some tokenizers have ids for them.
+            texts = ["" if len(text) > longest or text.isspace() else text for text in texts]
+            futures.append(thread.submit(lexicon.ids, texts))
+        pending.append((chunk, futures))
+        if len(pending) > _AHEAD:
+            yield oldest()
+    while pending:
+        yield oldest()
+
+
+def _kept(
+    tokenized: Iterable[tuple[list[Entry], list[Sentences]]],
+    sides: Sequence[Side],
     keep: Filter,
-    dropped: Counter[str],
-) -> Iterator[list[Pair]]:
-    document = None  # of the last pair that was kept
-    with progress("prepare", total=count) as bar:
-        while chunk := list(islice(entries, CHUNK_PAIRS)):
-            sources, targets = ([entry.sides[side] for entry in chunk] for side in (0, -1))
-            source_ids = vocabulary.source.encode(sources) if kind == "pairs" else [[] for _ in chunk]
-            kept = []
-            for entry, *ids in zip(chunk, source_ids, vocabulary.target.encode(targets), strict=True):
-                pair = Pair(ids[0], ids[1], entry.sides[-1], entry.document != document)
-                if objection := keep.objection(entry.sides, pair, vocabulary):
-                    dropped[objection] += 1
-                else:
-                    kept.append(pair)
-                    document = entry.document
-            bar.advance(len(chunk), tokens=sum(len(pair.source) + len(pair.target) for pair in kept))
-            yield kept
-    if dropped.total() == count:
-        raise ValueError(f"no {'text' if kind == 'text' else 'pair'} is left: dropped {_reasons(dropped)}")
-
-
-def _reasons(dropped: Counter[str]) -> str:
-    return ", ".join(f"{count:,} {reason}" for reason, count in dropped.most_common())
+    drops: Drops,
+) -> Iterator[tuple[int, Chunk]]:
+    """How many entries each chunk had, and those that pass."""
+    total = document = 0  # that of the last pair that was kept
+    for entries, ids in tokenized:
+        texts, files, lines, numbers = zip(*entries, strict=True)
+        lengths = np.stack([x.lengths for x in ids])
+        for side, place in np.argwhere(lengths == 0):
+            if (size := len(texts[place][side])) > keep.most_characters(len(sides)):
+                lengths[side, place] = size  # it was not tokenized
+        objections = keep.objections(lengths, [side.framing for side in sides])
+        if len(places := drops.apply(objections, files, lines)) < len(entries):
+            ids, texts = [x.take(places) for x in ids], tuple(texts[place] for place in places)
+        framed = [x.framed(side.prefix, side.suffix) for x, side in zip(ids, sides, strict=True)]
+        documents = np.append(document, np.array(numbers)[places])
+        total, document = total + len(places), documents[-1]
+        source = framed[0] if len(sides) == 2 else Sentences.of([])
+        yield len(entries), Chunk(source, framed[-1], [x[-1] for x in texts], np.diff(documents) != 0)
+    if total == 0:
+        raise ValueError(f"no {'pair' if len(sides) == 2 else 'text'} is left: {'; '.join(drops.reasons())}")

@@ -3,7 +3,7 @@
 store.json                      {"version": 1, "pairs": n, "fingerprint": ..., "files": {name: SHA-256}}
 source.bin, source.offsets      int32 ids; int64 [n + 1], where each sentence starts
 target.bin, target.offsets      the same for the labels
-text.bin, text.offsets          the targets as they were written, in UTF-8
+text.bin, text.offsets          the targets with composed accents, in UTF-8
 documents.offsets               optional: int64 [documents + 1], the pair that opens each
 scores/                         optional: see scores.py
 and the tokenizer's own files
@@ -12,18 +12,19 @@ Plain text is targets alone: it has no source.* and no text.* files.
 """
 
 import hashlib
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import chain
 from pathlib import Path
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
 from cfe_core.data.manifest import check_digests, digests, map_array, read_json, write_json
 from cfe_core.data.scores import SCORES, Scores, read_scores, write_scores
+from cfe_core.data.sentences import Sentences
+from cfe_core.data.splitting import composed
 from cfe_core.data.staging import staged
 from cfe_core.data.vocabulary import Vocabulary
 
@@ -32,6 +33,7 @@ MANIFEST = "store.json"
 _COLUMNS = {"source": "<i4", "target": "<i4", "text": "u1"}
 _DOCUMENTS = "documents.offsets"
 _OFFSET = "<i8"
+_ADVICE = "prepare the data again"
 
 Kind = Literal["pairs", "text"]
 
@@ -44,26 +46,21 @@ class Pair(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Sentences:
-    """Sentences laid end to end: number `i` is `tokens[offsets[i] : offsets[i + 1]]`."""
+class Chunk:
+    """Several `Pair`s, field by field."""
 
-    tokens: np.ndarray
-    offsets: np.ndarray
+    source: Sentences
+    target: Sentences
+    texts: Sequence[str]
+    opens_document: np.ndarray
 
-    @cached_property
-    def lengths(self) -> np.ndarray:
-        return np.diff(self.offsets)
+    @classmethod
+    def of(cls, pairs: Sequence[Pair]) -> Self:
+        sources, targets, texts, opens = zip(*pairs, strict=True) if pairs else ((),) * 4
+        return cls(Sentences.of(sources), Sentences.of(targets), texts, np.array(opens, bool))
 
-    def __len__(self) -> int:
-        return len(self.offsets) - 1
-
-    def __getitem__(self, index: int) -> np.ndarray:
-        return self.tokens[self.span(index)]
-
-    def span(self, index: int) -> slice:
-        """Where a sentence lies in `tokens`, and in any array aligned with them."""
-        index = range(len(self))[index]
-        return slice(int(self.offsets[index]), int(self.offsets[index + 1]))
+    def column(self, name: str) -> Sentences:
+        return Sentences.of_texts(list(map(composed, self.texts))) if name == "text" else getattr(self, name)
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,12 +104,16 @@ class Store:
             )
 
     def text(self, index: int) -> str:
-        """A target as it was written."""
+        """A target as it was written, but with composed accents."""
         return self._texts[index].tobytes().decode()
 
     @classmethod
     def write(
-        cls, path: str | Path, vocabulary: Vocabulary, chunks: Iterable[Sequence[Pair]], kind: Kind = "pairs"
+        cls,
+        path: str | Path,
+        vocabulary: Vocabulary,
+        chunks: Iterable[Chunk | Sequence[Pair]],
+        kind: Kind = "pairs",
     ) -> Self:
         """Stream chunks of pairs into a new store, which replaces whatever is at `path` once it is whole."""
         with staged(Path(path)) as folder:
@@ -122,7 +123,7 @@ class Store:
             write_json(
                 folder / MANIFEST, version=VERSION, pairs=count, fingerprint=_fingerprint(files), files=files
             )
-        return cls.open(path)
+        return cls.open(path, verify=False)  # reading it all back would fill memory
 
     @classmethod
     def open(cls, path: str | Path, *, with_scores: bool = True, verify: bool = True) -> Self:
@@ -135,16 +136,20 @@ class Store:
                 f"{path} has format version {version}, and this cfe-core reads {VERSION}: upgrade it"
             )
         count, fingerprint, files = read_json(path / MANIFEST, "pairs", "fingerprint", "files")
+        if not _is_sound(count, fingerprint, files):
+            raise ValueError(f"{path / MANIFEST} is damaged: {_ADVICE}")
+        if verify:
+            check_digests(path, {name: x for name, x in files.items() if not _is_array(name)}, _ADVICE)
         vocabulary = Vocabulary.load(path)
         absent = Sentences(np.zeros(0, np.int32), np.broadcast_to(np.int64(0), count + 1))
         source, target, texts = (
             _read_column(path, name, count) if f"{name}.bin" in files else absent for name in _COLUMNS
         )
-        documents = np.fromfile(path / _DOCUMENTS, _OFFSET) if _DOCUMENTS in files else None
+        documents = _read_documents(path / _DOCUMENTS, count) if _DOCUMENTS in files else None
         if verify:
             _check_ids(path / "source.bin", source, vocabulary.source_size)
             _check_ids(path / "target.bin", target, vocabulary.target_size)
-            check_digests(path, files, "prepare the data again")
+            check_digests(path, {name: x for name, x in files.items() if _is_array(name)}, _ADVICE)
         store = cls(path, vocabulary, source, target, fingerprint, None, documents, texts)
         return replace(store, scores=read_scores(store)) if with_scores else store
 
@@ -160,31 +165,61 @@ def own_entries(path: Path) -> set[str] | None:
         _, _, files = read_json(path / MANIFEST, "version", "pairs", "files")
     except (ValueError, OSError):
         return None
-    return {MANIFEST, SCORES, *files}
+    return {MANIFEST, *_score_entries(path), *files} if isinstance(files, dict) else None
 
 
-def _write_columns(folder: Path, chunks: Iterable[Sequence[Pair]], names: list[str]) -> int:
+def holds_scores(path: Path) -> bool:
+    """Finished or not."""
+    return bool(_score_entries(path))
+
+
+def _score_entries(path: Path) -> list[str]:
+    return [entry.name for entry in path.iterdir() if entry.name.startswith((SCORES, f".{SCORES}"))]
+
+
+def _write_columns(folder: Path, chunks: Iterable[Chunk | Sequence[Pair]], names: list[str]) -> int:
     count, ends = 0, dict.fromkeys(names, 0)
-    documents: list[int] = []
+    documents = []
     with ExitStack() as stack:
         values = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in names}
         offsets = {name: stack.enter_context((folder / f"{name}.offsets").open("wb")) for name in names}
         for file in offsets.values():
             file.write(np.zeros(1, _OFFSET).tobytes())
-        for chunk in filter(None, chunks):
+        for chunk in (x if isinstance(x, Chunk) else Chunk.of(x) for x in chunks):
             for name in names:
-                rows = [pair.text.encode() if name == "text" else getattr(pair, name) for pair in chunk]
-                values[name].write(np.fromiter(chain.from_iterable(rows), _COLUMNS[name]).tobytes())
-                row_ends = ends[name] + np.cumsum([len(row) for row in rows])
-                offsets[name].write(row_ends.astype(_OFFSET).tobytes())
-                ends[name] = int(row_ends[-1])
-            documents += [index for index, pair in enumerate(chunk, count) if pair.opens_document]
-            count += len(chunk)
+                column = chunk.column(name)
+                values[name].write(column.tokens.astype(_COLUMNS[name], copy=False).data)
+                offsets[name].write((ends[name] + column.offsets[1:]).astype(_OFFSET).data)
+                ends[name] += len(column.tokens)
+            documents.append(count + np.flatnonzero(chunk.opens_document))
+            count += len(chunk.target)
     if count == 0:
         raise ValueError("a store needs at least one pair")
-    if documents:
-        np.array([0, *filter(None, documents), count], _OFFSET).tofile(folder / _DOCUMENTS)
+    if len(starts := np.concatenate(documents)):
+        (folder / _DOCUMENTS).write_bytes(np.r_[0, starts[starts > 0], count].astype(_OFFSET).data)
     return count
+
+
+def _is_array(name: str) -> bool:
+    return name.endswith((".bin", ".offsets"))
+
+
+def _is_sound(count: Any, fingerprint: Any, files: Any) -> bool:
+    return (
+        isinstance(count, int)
+        and count > 0
+        and isinstance(files, dict)
+        and "target.bin" in files
+        and all(Path(name).name == name and re.fullmatch("[0-9a-f]{64}", str(x)) for name, x in files.items())
+        and fingerprint == _fingerprint(files)
+    )
+
+
+def _read_documents(file: Path, count: int) -> np.ndarray:
+    starts = np.fromfile(file, _OFFSET)
+    if len(starts) < 2 or (starts[0], starts[-1]) != (0, count) or (np.diff(starts) <= 0).any():
+        raise ValueError(f"{file} is damaged: offsets must increase from 0 to {count}")
+    return starts
 
 
 def _check_ids(file: Path, side: Sentences, size: int) -> None:

@@ -10,13 +10,22 @@ from transformers import TokenizersBackend
 
 # From this size on, the 256 byte tokens that let any character through cost at most an eighth of the pieces.
 BYTE_FALLBACK_FROM = 2048
+MAX_PIECES = 1_000_000
+PASSAGE = 1000  # characters; SentencePiece learns nothing from much longer lines
+SPACES = r"[ \t\r\n]+"
+
+
+def check_size(size: int) -> None:
+    if not 4 < size <= MAX_PIECES:
+        raise ValueError(f"a vocabulary has from 5 to {MAX_PIECES:,} pieces; got --vocab-size {size}")
 
 
 def train_tokenizer(texts: Iterable[str], size: int) -> TokenizersBackend:
     """Exactly `size` pieces, by BPE: ten times as quick to train as unigram, and the same on any machine."""
+    check_size(size)
     # NFC and not SentencePiece's usual NFKC, which would turn "½" and "…" into other text for good.
     normalizer = normalizers.Sequence(
-        [normalizers.NFC(), normalizers.Replace(Regex(r"[ \t\r\n]+"), " "), normalizers.Strip()]
+        [normalizers.NFC(), normalizers.Replace(Regex(SPACES), " "), normalizers.Strip()]
     )
     byte_fallback = size >= BYTE_FALLBACK_FROM
     pieces = _learn_pieces([normalizer.normalize_str(text) for text in texts], size, byte_fallback)
@@ -46,7 +55,7 @@ def _learn_pieces(texts: list[str], size: int, byte_fallback: bool) -> list[str]
         raise ValueError("there is no text to learn a vocabulary from")
     # SentencePiece passes over long lines, lines with "▅" and text that spells a special token. Listed
     # once more on their own, their characters still get pieces.
-    passed_over = (text for text in texts if len(text) > 1000 or re.search("▅|<(pad|unk|/?s)>", text))
+    passed_over = (text for text in texts if len(text) > PASSAGE or re.search("▅|<(pad|unk|/?s)>", text))
     characters = sorted(set().union(*passed_over) - {" ", "▅"})
     model = io.BytesIO()
     try:

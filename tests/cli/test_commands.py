@@ -54,6 +54,24 @@ def test_prepare_score_and_show(cfe, tmp_path):
     assert cfe(f"{PREPARE} --vocab-size 150 --overwrite")[0] == 0
 
 
+def test_prepare_reads_standard_input_in_another_encoding(cfe):
+    rows = "".join(f'"{en}"\t"{de}\x1b"\r\n' for de, en in zip(GERMAN[:40], ENGLISH, strict=False))
+    command = "prepare --pairs - --fields 2,1 --quoting spreadsheet --vocab-size 150 --out data"
+    assert "give its --encoding" in cfe(command, rows.encode("cp1252"))[2]
+    assert cfe(f"{command} --encoding cp1252", rows.encode("cp1252"))[0] == 0
+    records = [json.loads(line) for line in cfe("show data --json")[1].splitlines()]
+    assert [record["source"] for record in records] == [f"{line}\x1b" for line in GERMAN[:40]]
+    shown = cfe("show data")[1]
+    assert ("\x1b" in shown, "\\x1b" in shown) == (False, True)
+
+
+def test_prepare_takes_the_direction_from_the_tokenizers_languages(cfe):
+    cfe(f"{PREPARE} --vocab-size 150 --source-lang de --target-lang en")
+    line = json.dumps({"translation": {"en": ENGLISH[0], "de": GERMAN[0]}})
+    cfe("prepare --pairs - --tokenizer data --out valid", line.encode())
+    assert json.loads(cfe("show valid --json")[1])["source"] == GERMAN[0]
+
+
 @pytest.mark.filterwarnings("ignore:Recommended. pip install sacremoses")
 @pytest.mark.parametrize("tokenizer", ["marian-two", "nllb --source-lang deu_Latn --target-lang eng_Latn"])
 def test_show_reads_each_side_with_its_own_vocabulary(cfe, tokenizer, tmp_path):
@@ -94,6 +112,14 @@ def test_evaluate_gives_sacrebleu_scores_for_each_system(cfe, tmp_path):
         (f"{PREPARE} --vocab-size 99 --max-ratio 0.5", "at least 1"),
         ("prepare --source de --target short --out data --vocab-size 99", "de has 40, short has 1"),
         ("prepare --source de --target absent --out data --vocab-size 99", "absent: No such file"),
+        (f"{PREPARE} --vocab-size 1000001", "from 5 to 1,000,000 pieces"),
+        (f"{PREPARE} --vocab-size 99 --encoding klingon", "unknown encoding"),
+        (f"{PREPARE} --vocab-size 99 --fields de,en", "describe a --pairs file"),
+        ("prepare --pairs de --fields de --out data --vocab-size 99", "as in de,en; got de"),
+        ("prepare --pairs de --out data --vocab-size 99", "de, line 1: expected 2 cells"),
+        ("prepare --pairs . --out data --vocab-size 99", "Is a directory"),
+        ("prepare --pairs - --out data --vocab-size 99", "no pairs in standard input"),
+        ("prepare --pairs - --pairs - --out data --vocab-size 99", "can stand for one file"),
         ("show .", "not a folder of prepared data"),
         ("translate .", "cannot load a translation model"),
         ("evaluate short --reference en", "short has 1, en has 40"),

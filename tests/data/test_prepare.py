@@ -1,3 +1,8 @@
+import gzip
+import json
+import os
+import threading
+import unicodedata
 from collections import Counter
 
 import numpy as np
@@ -6,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
+from cfe_core.data.lexicon import Lexicon
 from cfe_core.data.prepare import Filter, prepare
 from cfe_core.data.scores import Scores
 from cfe_core.data.store import Store
@@ -27,7 +33,7 @@ def texts(store):
 
 
 def test_repeated_files_follow_each_other_and_the_store_serves_as_a_tokenizer(tmp_path, monkeypatch):
-    monkeypatch.setattr("cfe_core.data.prepare.CHUNK_PAIRS", 64)
+    monkeypatch.setattr("cfe_core.data.entries.CHUNK", 4000)
     first, second = (
         files(tmp_path, GERMAN[:99], ENGLISH[:99], "a"),
         files(tmp_path, GERMAN[99:], ENGLISH[99:], "b"),
@@ -42,19 +48,67 @@ def test_repeated_files_follow_each_other_and_the_store_serves_as_a_tokenizer(tm
 
 
 LINE = st.text(
-    st.sampled_from(" \t\r\x85\u2028") | st.characters(codec="utf-8", exclude_characters="\n\ufeff")
+    st.sampled_from(' \t\r\x0c\x85\u2028"e\u0301')
+    | st.characters(codec="utf-8", exclude_characters="\n\ufeff")
+).map(lambda line: line.rstrip("\r"))
+
+
+@settings(max_examples=30)
+@given(
+    st.lists(st.tuples(LINE, LINE)),
+    st.sampled_from(["\n", "\r\n"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    st.sampled_from([bytes, gzip.compress]),
+    st.lists(st.integers(0, 3), min_size=2, max_size=2),
 )
-
-
-@settings(max_examples=25)
-@given(st.lists(st.tuples(LINE, LINE)))
-def test_a_pair_is_one_line_of_both_files_or_is_dropped_whole(lossless, tmp_path_factory, pairs):
-    pairs = [(source.rstrip("\r"), target.rstrip("\r")) for source, target in [*pairs, ("Ende", "end")]]
-    folder = tmp_path_factory.mktemp("corpus")
-    prepared = prepare(*files(folder, *zip(*pairs, strict=True)), folder / "data", tokenizer=lossless)
-    expected = [pair for pair in pairs if pair[0].strip() and pair[1].strip()]
-    assert texts(prepared.store) == expected
+def test_pair_n_is_line_n_of_both_files_or_is_dropped_whole(
+    lossless, tmp_path_factory, pairs, end, encoding, pack, last_ends
+):
+    pairs, folder = [("Anfang", "start"), *pairs, ("Ende", "end")], tmp_path_factory.mktemp("corpus")
+    for name, side, ends in zip("ab", zip(*pairs, strict=True), last_ends, strict=True):
+        (folder / name).write_bytes(pack((end.join(side) + end * ends).encode(encoding)))
+    options = {"tokenizer": lossless, "encoding": encoding.removesuffix("-sig")}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("cfe_core.data.entries.CHUNK", 50)
+        prepared = prepare([folder / "a"], [folder / "b"], folder / "data", **options)
+    expected = [
+        [unicodedata.normalize("NFC", x) for x in pair] for pair in pairs if all(map(str.strip, pair))
+    ]
+    assert list(map(list, texts(prepared.store))) == expected
     assert prepared.dropped.total() == len(pairs) - len(expected)
+
+
+def piped(file, content):
+    os.mkfifo(file)
+    threading.Thread(target=file.write_bytes, args=(content,), daemon=True).start()
+    return file
+
+
+@pytest.mark.parametrize("options", [{"vocab_size": 150, "sample": 200}, {}])
+def test_every_form_of_a_corpus_gives_the_same_store(lossless, tmp_path, options):
+    options = options or {"tokenizer": lossless}
+    pairs = [(unicodedata.normalize("NFD", de), en) for de, en in zip(GERMAN, ENGLISH, strict=True)]
+    assert pairs != list(zip(GERMAN, ENGLISH, strict=True))
+    table = "\r\n".join(map("\t".join, [("source", "target"), *pairs])).encode("utf-8-sig")
+    objects = [json.dumps({"source": de, "target": en}) for de, en in pairs]
+    (source,), (target,) = files(tmp_path)
+
+    def made(sources=(), targets=(), pairs=()):
+        store = prepare(sources, targets, tmp_path / "data", pairs=pairs, **options).store
+        return (store.path / "store.json").read_text()  # which holds every other file's digest
+
+    assert (
+        made([source], [target])
+        == made([piped(tmp_path / "pipe", source.read_bytes())], [target])
+        == made(pairs=[piped(tmp_path / "table", gzip.compress(table))])
+        == made(*files(tmp_path, GERMAN[:9], ENGLISH[:9], "a"), [write_lines(tmp_path / "rest", objects[9:])])
+    )
+
+
+def test_a_target_is_stored_with_composed_accents_for_the_teacher(lossless, tmp_path):
+    store = prepare(*files(tmp_path, ["café"], ["cafe\u0301"]), tmp_path / "data", tokenizer=lossless).store
+    assert (store.text(0), list(store.target[0])) == ("caf\xe9", list(store.source[0]))
+    assert store.vocabulary.source.encode(["cafe\u0301"]) == [list(store.source[0])]  # as `translate` does
 
 
 def test_each_filter_drops_just_past_its_limit_and_says_so(lossless, tmp_path):
@@ -66,11 +120,37 @@ def test_each_filter_drops_just_past_its_limit_and_says_so(lossless, tmp_path):
     assert prepared.dropped == Counter(
         {"with a length ratio over 2": 2, "under 2 tokens": 1, "over 9 tokens": 1, "with an empty side": 1}
     )
+    assert f"dropped 2 with a length ratio over 2 (first: {tmp_path}/train.de, line 2)" in str(prepared)
+    assert f"dropped 1 over 9 tokens ({tmp_path}/train.de, line 6)" in str(prepared)
+
+
+def test_the_papers_filter_follows_a_sample_of_all_the_corpora(lossless, tmp_path):
+    lengths = np.random.default_rng(0).integers(1, [40, 330], (400, 2))
+    corpora = [
+        files(tmp_path, *([mark * n for n in side] for side in half.T), name)
+        for half, mark, name in zip(np.split(lengths, 2), "#$", "ab", strict=True)
+    ]
+    options = {"tokenizer": lossless, "sample": 200}
+    sides = [first + second for first, second in zip(*corpora, strict=True)]
+    drawn = texts(prepare(*sides, tmp_path / "data", **options).store)
+    kept = texts(prepare(*sides, tmp_path / "data", keep=Filter(5, 300, 5), **options).store)
+    sizes = [sorted(map(len, pair)) for pair in drawn]
+    assert kept == [
+        x for x, (a, b) in zip(drawn, sizes, strict=True) if a >= 5 and b + 1 <= 300 and b <= 5 * a
+    ]
+    assert {source[0] for source, _ in kept} == {"#", "$"}
 
 
 def test_by_default_only_what_cannot_be_trained_on_is_dropped(lossless, tmp_path):
     corpus = files(tmp_path, ["#", "#", " "], ["#" * 1023, "#" * 1024, "#"])
     assert list(prepare(*corpus, tmp_path / "data", tokenizer=lossless).store.target.lengths) == [1024]
+
+
+def test_a_huge_side_is_dropped_without_being_tokenized(lossless, tmp_path, monkeypatch):
+    seen, ids = [], Lexicon.ids
+    monkeypatch.setattr(Lexicon, "ids", lambda self, texts: seen.extend(texts) or ids(self, texts))
+    prepared = prepare(*files(tmp_path, ["#" * 200_000, "a"], "bc"), tmp_path / "data", tokenizer=lossless)
+    assert (prepared.dropped, max(map(len, seen))) == ({"over 1024 tokens": 1}, 1)
 
 
 def test_a_sample_is_exact_seeded_in_order_and_spread_over_the_corpus(lossless, tmp_path):
@@ -112,6 +192,15 @@ def test_scores_are_replaced_only_when_asked(lossless, tmp_path):
         prepare(*corpus, out, tokenizer=lossless)
     assert Store.open(out).scores is not None
     assert prepare(*corpus, out, tokenizer=out, overwrite=True).store.scores is None
+
+
+@pytest.mark.parametrize("name", ["scores.partial", ".scores.partial-1"])
+def test_so_are_unfinished_scores(lossless, tmp_path, name):
+    corpus, out = files(tmp_path), tmp_path / "data"
+    (prepare(*corpus, out, tokenizer=lossless).store.path / name).mkdir()
+    with pytest.raises(ValueError, match="--overwrite"):
+        prepare(*corpus, out, tokenizer=lossless)
+    assert not (prepare(*corpus, out, tokenizer=lossless, overwrite=True).store.path / name).exists()
 
 
 def test_other_folders_are_never_replaced(lossless, tmp_path):
@@ -157,6 +246,21 @@ def test_documents_survive_dropped_lines_and_end_with_their_file(lossless, tmp_p
     )
     bare = prepare([source] * 2, [target] * 2, tmp_path / "bare", tokenizer=lossless).store
     assert (bare.documents, bare.fingerprint == store.fingerprint) == (None, False)
+
+
+def test_documents_are_named_line_for_line_beside_a_file_of_pairs(lossless, tmp_path):
+    table = write_lines(tmp_path / "table", ["de\ten", "a\tA", "", "b\tB", "c\t", "d\tD"])
+    options = {"tokenizer": lossless, "documents": [write_lines(tmp_path / "names", list("-xxxyy"))]}
+    prepared = prepare([], [], tmp_path / "data", pairs=[table], **options)
+    assert list(prepared.store.documents) == [0, 2, 3]
+    assert prepared.drops.first == {"with an empty side": f"{table}, line 5"}
+
+
+def test_a_document_past_the_limit_is_refused_where_it_passes_it(lossless, tmp_path, monkeypatch):
+    monkeypatch.setattr("cfe_core.data.entries.MAX_DOCUMENT", 5)
+    text, names = write_lines(tmp_path / "text", ["ab"] * 6), write_lines(tmp_path / "names", list("xxyyyy"))
+    with pytest.raises(ValueError, match="text, line 5: the document 'y' passes 5 characters"):
+        prepare([], [], tmp_path / "data", texts=[text], documents=[names], tokenizer=lossless)
 
 
 def test_plain_text_has_no_length_limit_and_documents_join_its_lines(lossless, tmp_path):

@@ -108,6 +108,16 @@ def test_an_unknown_version_is_refused(store):
         Store.open(store.path)
 
 
+@pytest.mark.parametrize(
+    "change", [{"pairs": "3"}, {"files": []}, {"files": {"target.bin": 1}}, {"fingerprint": "0" * 64}]
+)
+def test_a_manifest_with_a_wrong_field_is_refused(store, change):
+    manifest = store.path / "store.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
+    with pytest.raises(ValueError, match=r"store\.json is damaged"):
+        Store.open(store.path)
+
+
 def test_scores_of_other_data_are_refused_and_can_be_replaced(store, vocabulary, tmp_path):
     other = Store.write(tmp_path / "other", vocabulary, [PAIRS[::-1]])
     shutil.copytree(store.path / "scores", other.path / "scores")
