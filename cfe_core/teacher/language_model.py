@@ -1,5 +1,6 @@
 """A causal language model as a judge of sentences."""
 
+import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -93,10 +94,14 @@ class Teacher:
         ends = (len(composed(text)) for text in texts)
         return [spans + [(end, end + 1)] * len(self._end_ids) for end, spans in zip(ends, rows, strict=True)]
 
+    @property
+    def safe_bytes(self) -> float:
+        """Only a text of this size is worth tokenizing to see if it fits: hardly a token is under a byte."""
+        return math.inf if self.max_length is None else self.max_length / 2
+
     def check_length(self, text: str, what: str, advice: str) -> None:
         """Refuse a text that is past the context, before any work is done in vain."""
-        # Only a long text is worth tokenizing twice: hardly a token is shorter than a byte.
-        if self.max_length is None or 2 * len(text.encode()) < self.max_length:
+        if self.max_length is None or len(text.encode()) < self.safe_bytes:
             return
         if (length := len(self.encode([text])[0])) > self.max_length:
             raise ValueError(
@@ -173,6 +178,19 @@ class Teacher:
     def _device(self) -> torch.device:
         """Of the inputs. Offloaded weights are on "meta", and accelerate then moves the inputs itself."""
         return torch.device("cpu") if self.model.device.type == "meta" else self.model.device
+
+
+def loaded(teacher: Teacher | str | Path, dtype: torch.dtype | None, device_map: DeviceMap) -> Teacher:
+    """For functions that take a teacher or its name."""
+    if not isinstance(teacher, Teacher | str | Path):
+        raise ValueError(
+            f"a teacher is a name, a folder or Teacher(model, tokenizer, name); got {type(teacher).__name__}"
+        )
+    if not isinstance(teacher, Teacher):
+        return Teacher.load(teacher, dtype=dtype, device_map=device_map)
+    if dtype is not None or device_map is not None:
+        raise ValueError(f"{teacher.name} is loaded already: give dtype and device_map to Teacher.load")
+    return teacher
 
 
 def _check_causal(config: PreTrainedConfig, name: str | Path) -> None:

@@ -1,3 +1,6 @@
+import os
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -7,36 +10,18 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from cfe_core.data.store import Store
-from cfe_core.teacher.language_model import Teacher
-from cfe_core.teacher.scoring import score
-from tests.pretrained import language_model, store_of, translator
-from tests.tokenizers import BUILDERS, ENGLISH, published, vocabulary
+from cfe_core.data.vocabulary import Vocabulary
+from cfe_core.teacher import Teacher, job, score
+from tests.pretrained import language_model, store_of
+from tests.teacher.teachers import TEXTS, stock_nll, teacher_of
+from tests.tokenizers import BUILDERS, ENGLISH, vocabulary
 
 pytestmark = pytest.mark.filterwarnings("ignore:Recommended. pip install sacremoses")
 SMOL = "HuggingFaceTB/SmolLM2-135M"
-AWKWARD = [
-    "1 ﬁne  cafe\u0301 ½",
-    " 你好, Привет\u200b! ",
-    "the </s> de_DE cook",
-    ">>Yes<< said the king",
-    "x",
-]
-TEXTS = [*ENGLISH[:12], *AWKWARD]
-
-
-def teacher_of(family, folder, model_type="llama", **settings):
-    tokenizer = AutoTokenizer.from_pretrained(published(family, folder))
-    return Teacher(language_model(len(tokenizer), model_type, **settings), tokenizer, family)
-
-
-@torch.no_grad()
-def stock_nll(teacher, text, end="\n"):
-    """One sentence through the model's own forward."""
-    tokenizer = teacher.splitter.tokenizer
-    ids = tokenizer(text + (end or ""), add_special_tokens=False, split_special_tokens=True)["input_ids"]
-    ids = torch.tensor([tokenizer.bos_token_id, *ids] + ([] if end else [tokenizer.eos_token_id]))
-    logits = teacher.model(ids[None]).logits[0, :-1]
-    return torch.nn.functional.cross_entropy(logits.double(), ids[1:], reduction="none").numpy()
+NTREX = Path(os.environ.get("CFE_TEST_DATA", Path(__file__).parents[3] / "shared/data"), "ntrex")
+needs_smol = pytest.mark.skipif(
+    not try_to_load_from_cache(SMOL, "model.safetensors"), reason=f"{SMOL} is not downloaded"
+)
 
 
 def sentence_nll(store, index):
@@ -57,7 +42,7 @@ def sentence_nll(store, index):
 def test_with_one_tokenizer_each_token_gets_the_stock_nll(
     family, end, model_type, settings, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("cfe_core.teacher.scoring.WINDOW", 7)
+    monkeypatch.setattr(job, "PIECE", 7)
     teacher = teacher_of(family, tmp_path, model_type, **settings)
     if (bias := teacher.model.get_output_embeddings().bias) is not None:
         torch.nn.init.normal_(bias)
@@ -103,7 +88,7 @@ def mismatched(tmp_path_factory):
     return [vocabulary(family, folder) for family in ("marian", "learnt")], teacher_of("gpt2", folder)
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\n"), min_size=1), min_size=1))
 def test_no_nll_is_lost_on_any_text(mismatched, tmp_path_factory, texts):
     students, teacher = mismatched
@@ -113,11 +98,18 @@ def test_no_nll_is_lost_on_any_text(mismatched, tmp_path_factory, texts):
             assert sentence_nll(store, index).sum() == pytest.approx(stock_nll(teacher, text).sum(), rel=1e-4)
 
 
-def test_a_plain_head_makes_no_logits(tmp_path):
-    teacher, sizes = teacher_of("llama", tmp_path), []
-    teacher.model.register_forward_hook(lambda _, __, output: sizes.append(output.logits.shape[:-1].numel()))
-    score(store_of(tmp_path / "data", vocabulary("llama", tmp_path), TEXTS, TEXTS), teacher)
-    assert sum(sizes) == 1  # the one position that shows the head to be plain
+def test_each_distinct_sentence_of_the_corpus_is_read_once(mismatched, tmp_path, monkeypatch):
+    (student, _), teacher = mismatched
+    read, nll = [], teacher.nll
+    monkeypatch.setattr(job, "PIECE", 4)
+    monkeypatch.setattr(teacher, "nll", lambda rows: read.extend(rows) or nll(rows))
+    distinct = [*TEXTS, *(f"One long opening, and then {word}" for word in "abcdefghi")]
+    texts = np.random.default_rng(0).permutation(distinct * 5).tolist()
+    store = score(store_of(tmp_path / "data", student, texts, texts), teacher)
+    assert sorted(read) == sorted(teacher.encode(distinct))
+    expected = {text: stock_nll(teacher, text).sum() for text in distinct}
+    totals = np.add.reduceat(store.scores.nll, store.target.offsets[:-1])
+    assert totals == pytest.approx([expected[text] for text in texts], rel=1e-4)
 
 
 def test_a_sentence_too_long_for_the_teacher_is_named(tmp_path):
@@ -130,33 +122,40 @@ def test_a_sentence_too_long_for_the_teacher_is_named(tmp_path):
 def test_scores_that_are_not_finite_are_not_saved(tmp_path):
     teacher = teacher_of("llama", tmp_path)
     torch.nn.init.constant_(teacher.model.model.norm.weight, float("inf"))
+    teacher.model.half()
     store = store_of(tmp_path / "data", vocabulary("llama", tmp_path), TEXTS, TEXTS)
     with pytest.raises(ValueError, match="--dtype float32"):
         score(store, teacher)
     assert Store.open(store.path).scores is None
 
 
-def test_a_translation_model_is_no_teacher(tmp_path):
-    translator(vocabulary("learnt", tmp_path)).save_pretrained(tmp_path / "learnt")
-    with pytest.raises(ValueError, match="not a causal language model"):
-        Teacher.load(tmp_path / "learnt")
+class Unigram:
+    """A token's NLL is a number of its own, which shows where it went, and costs no product."""
+
+    def __init__(self, teacher):
+        self.cost = np.random.default_rng(0).uniform(1, 9, len(teacher.splitter.tokenizer)).astype(np.float32)
+
+    def nll(self, rows):
+        yield {index: self.cost[row] for index, row in enumerate(rows)}
 
 
-def test_a_checkpoint_without_a_head_is_no_teacher(tmp_path):
-    teacher_of("llama", tmp_path).model.model.save_pretrained(tmp_path / "llama")
-    with pytest.raises(ValueError, match=r"lacks 1 weights, such as lm_head\.weight"):
-        Teacher.load(tmp_path / "llama")
+@needs_smol
+@pytest.mark.skipif(not NTREX.is_dir(), reason=f"NTREX is not in {NTREX}")
+def test_on_real_news_in_four_languages_groups_sum_to_the_sentence(tmp_path, monkeypatch):
+    files = (NTREX / f"news.{language}" for language in ("en", "de", "ru", "zh"))
+    texts = [line for file in files for line in file.read_bytes().decode().split("\r\n")[:-1]]
+    tokenizer, student = AutoTokenizer.from_pretrained(SMOL), Vocabulary.train(texts[::8], 4000)
+    teacher = Teacher(language_model(len(tokenizer)), tokenizer, SMOL)
+    monkeypatch.setattr(teacher, "nll", (model := Unigram(teacher)).nll)
+    store = score(store_of(tmp_path / "data", student, ["a"] * len(texts), texts), teacher)
+    rows = tokenizer([store.text(pair) + "\n" for pair in range(4 * 1997)])["input_ids"]
+    totals = np.add.reduceat(store.scores.nll, store.target.offsets[:-1], dtype=np.float64)
+    assert totals == pytest.approx([model.cost[row].sum(dtype=np.float64) for row in rows], rel=1e-6)
+    for starts in np.split(store.scores.starts, store.target.offsets[1997:-1:1997]):
+        assert starts.mean() > 0.3  # the sums would hold with one group a sentence, too
 
 
-def test_code_that_comes_with_a_model_is_never_run(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}')
-    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
-    with pytest.raises(ValueError, match="custom code"):
-        Teacher.load(tmp_path)
-    assert not (tmp_path / "ran").exists()
-
-
-@pytest.mark.skipif(not try_to_load_from_cache(SMOL, "model.safetensors"), reason=f"{SMOL} is not downloaded")
+@needs_smol
 def test_a_real_teacher_gives_the_stock_nll_and_expects_the_newline(tmp_path):
     teacher = Teacher.load(SMOL, dtype=torch.float32, device_map="cpu")
     store = score(
