@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import typer
 
 from cfe_core.cli.average import average
+from cfe_core.cli.compare import compare
 from cfe_core.cli.demo import demo
 from cfe_core.cli.evaluate import evaluate
 from cfe_core.cli.info import info
@@ -26,7 +27,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (demo, prepare, show, score, train, average, translate, evaluate, report, info):
+for command in (demo, prepare, show, score, train, average, translate, evaluate, report, compare, info):
     app.command()(command)
 
 
