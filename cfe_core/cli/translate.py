@@ -45,32 +45,34 @@ def translate(
     from cfe_core.data.corpus import STANDARD_INPUT, check_read_once, read_lines
     from cfe_core.evaluate.streaming import load_search, n_best_lists, translations
     from cfe_core.teacher.language_model import Teacher
+    from cfe_core.train.memory import advising
 
     if n_best and refine and not rerank:
         raise ValueError("--refine takes one translation a line: leave out --n-best, or add --rerank")
     check_read_once([STANDARD_INPUT, documents or ""])
     lines = read_lines(STANDARD_INPUT, encoding)
     names = None if documents is None else read_lines(documents, encoding)
-    search = load_search(
-        model,
-        source_lang=source_lang,
-        target_lang=target_lang,
-        template=template.value if template else None,
-        in_documents=documents is not None,
-        beam=beam,
-        length_penalty=length_penalty,
-        least_beam=n_best or 1,
-        dtype=(dtype or Precision.float32).dtype,
-        device_map=device_map,
-    )
-    if n_best and not rerank:
-        for number, candidates in enumerate(n_best_lists(search, lines, n_best, names), start=1):
-            record = {"line": number, "candidates": [candidate._asdict() for candidate in candidates]}
-            print(json.dumps(record, ensure_ascii=False), flush=True)
-        return
-    load = cache(partial(Teacher.load, dtype=dtype.dtype if dtype else None, device_map=device_map))
-    reranker, refiner = (None if name is None else load(name) for name in (rerank, refine))
-    for line in translations(
-        search, lines, names, reranker=reranker, count=n_best, refiner=refiner, seed=seed
-    ):
-        print(line, flush=True)
+    with advising(lambda: "give a smaller --beam, a 16-bit --dtype, or --device-map auto on more cards"):
+        search = load_search(
+            model,
+            source_lang=source_lang,
+            target_lang=target_lang,
+            template=template.value if template else None,
+            in_documents=documents is not None,
+            beam=beam,
+            length_penalty=length_penalty,
+            least_beam=n_best or 1,
+            dtype=(dtype or Precision.float32).dtype,
+            device_map=device_map,
+        )
+        if n_best and not rerank:
+            for number, candidates in enumerate(n_best_lists(search, lines, n_best, names), start=1):
+                record = {"line": number, "candidates": [candidate._asdict() for candidate in candidates]}
+                print(json.dumps(record, ensure_ascii=False), flush=True)
+            return
+        load = cache(partial(Teacher.load, dtype=dtype.dtype if dtype else None, device_map=device_map))
+        reranker, refiner = (None if name is None else load(name) for name in (rerank, refine))
+        for line in translations(
+            search, lines, names, reranker=reranker, count=n_best, refiner=refiner, seed=seed
+        ):
+            print(line, flush=True)

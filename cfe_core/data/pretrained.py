@@ -2,6 +2,7 @@
 
 from importlib.util import find_spec
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -31,7 +32,13 @@ def load_config(name_or_path: str | Path, what: str = "a model") -> PreTrainedCo
 
 def load_model(auto_class: Any, what: str, name_or_path: str | Path, **options: Any) -> PreTrainedModel:
     """A model with all its weights: `transformers` would fill missing ones at random, with a warning."""
-    model, report = _load(auto_class, what, name_or_path, output_loading_info=True, **options)
+    reporting = {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    model, report = _load(auto_class, what, name_or_path, **reporting, **options)
+    for key, found, expected in sorted(report["mismatched_keys"]):
+        raise ValueError(
+            f"{key} in {name_or_path} has the shape {list(found)}, and its config says {list(expected)}: "
+            "fetch the model again"
+        )
     if missing := sorted(report["missing_keys"]):
         raise ValueError(
             f"{name_or_path} is not {what}: it lacks {len(missing)} weights, such as {missing[0]}"
@@ -55,7 +62,14 @@ def load_placed(
 def _load(auto_class: Any, what: str, name_or_path: str | Path, **options: Any) -> Any:
     try:
         return auto_class.from_pretrained(str(name_or_path), trust_remote_code=False, **options)
-    except (OSError, ValueError, TypeError, SafetensorError) as error:  # TypeError: a file is missing
+    except torch.OutOfMemoryError:
+        raise
+    except (UnpicklingError, EOFError) as error:  # torch's own message advises running the code
+        raise ValueError(
+            f"the weights of {name_or_path} are damaged, or hold code: fetch them again"
+        ) from error
+    # TypeError: a file is missing. ImportError: a package is. RuntimeError: pickled weights are cut short.
+    except (OSError, ValueError, TypeError, ImportError, RuntimeError, SafetensorError) as error:
         reason = str(error).strip().partition("\n")[0]
         absent = "" if Path(name_or_path).is_dir() else " (not a folder here)"
         raise ValueError(f"cannot load {what} from {name_or_path}{absent}: {reason}") from error

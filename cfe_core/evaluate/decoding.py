@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -40,8 +41,19 @@ def load_translator(
     vocabulary = Vocabulary.load(folder, source_lang, target_lang, end_sources=False)
     vocabulary.check_fits(model)
     if target_lang is not None and not vocabulary.language_options:
-        raise ValueError(f"{folder} has no language tags, so --target-lang would do nothing: leave it out")
+        vocabulary = _tagging(vocabulary, target_lang, folder)
     return model, vocabulary
+
+
+def _tagging(vocabulary: Vocabulary, language: str, name: str | Path) -> Vocabulary:
+    """The vocabulary of a multilingual opus-mt, made to open each source with the language's tag."""
+    tags = {piece[2:-2]: index for piece, index in vocabulary.source.pieces.items() if _TAG.fullmatch(piece)}
+    if not tags:
+        raise ValueError(f"{name} has no language tags, so --target-lang would do nothing: leave it out")
+    if language not in tags:
+        like = sorted(tag for tag in tags if tag[:1] == language[:1] or len(tags) <= 10) or sorted(tags)[:10]
+        raise ValueError(f"{name} has the tags {', '.join(like)}, and not {language}: change --target-lang")
+    return replace(vocabulary, source=replace(vocabulary.source, prefix=(tags[language],)))
 
 
 def translate(

@@ -19,6 +19,7 @@ from cfe_core.progress import Bar, progress
 BATCH_TOKENS = 8192  # input tokens times the beam
 LEAST_COST = 16  # in tokens, of any input: its logits take room however short it is
 SENTENCE_TOKENS = 48  # up to this, a source is divided only to fit the model's positions
+WIDEST_BEAM = 1000
 _NO_HYPOTHESIS = -1e8  # `generate` fills a beam that has too few with scores of about -1e9
 
 
@@ -48,6 +49,12 @@ class Search:
     def beam(self) -> int:
         return self.options["num_beams"]
 
+    def check_count(self, count: int) -> None:
+        if not 1 <= count <= self.beam:
+            raise ValueError(
+                f"a beam of {self.beam} gives 1 to {self.beam} candidates, not {count}: widen it"
+            )
+
     def translate(self, lines: Sequence[str], documents: Sequence[str] | None = None) -> list[str]:
         return [candidates[0].text for candidates in self.n_best(lines, 1, documents)]
 
@@ -60,10 +67,7 @@ class Search:
         self, lines: Sequence[str], count: int, documents: Sequence[str] | None = None, first: int = 1
     ) -> list[list[list[Candidate]]]:
         """For each line, the best candidates for each of its parts. `first` is the first line's number."""
-        if not 1 <= count <= self.beam:
-            raise ValueError(
-                f"a beam of {self.beam} gives 1 to {self.beam} candidates, not {count}: widen it"
-            )
+        self.check_count(count)
         parts = self.read(lines, documents)
         found: dict[tuple[int, ...], _Found] = {}  # by the model's input, which is thus translated once
         title = "translate" if first == 1 else f"translate from line {first:,}"
@@ -142,7 +146,7 @@ class _Steps(StoppingCriteria):
     def __call__(self, input_ids: Tensor, scores: tuple[Tensor, ...], **_: Any) -> Tensor:
         if self.greedy:
             self.chosen.append(scores[-1].log_softmax(1).gather(1, input_ids[:, -1:])[:, 0])
-        scores[-1].set_()
+        scores[-1].data = scores[-1].new_empty(0)
         return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
 
 
@@ -150,8 +154,8 @@ def search_options(
     model: PreTrainedModel, beam: int | None, length_penalty: float | None, least_beam: int = 1
 ) -> dict[str, Any]:
     """By default the model's own, with its beam widened to `least_beam`."""
-    if beam is not None and beam < 1:
-        raise ValueError(f"the beam must be at least 1, got {beam}")
+    if not 1 <= (width := least_beam if beam is None else beam) <= WIDEST_BEAM:
+        raise ValueError(f"the beam must be between 1 and {WIDEST_BEAM:,}, got {width:,}")
     if length_penalty is not None and not abs(length_penalty) <= 10:
         raise ValueError(f"the length penalty must be between -10 and 10, got {length_penalty}")
     config = model.generation_config

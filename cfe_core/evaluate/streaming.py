@@ -93,6 +93,7 @@ def translations(
 def _by_part(
     search: Search, lines: Iterable[str], count: int, documents: Iterable[str] | None
 ) -> Iterator[list[list[list[Candidate]]]]:
+    search.check_count(count)  # before waiting for input
     # Without documents, each line is one of its own.
     named = enumerate(lines) if documents is None else _named(lines, documents)
     first = 1

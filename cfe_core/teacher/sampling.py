@@ -35,7 +35,8 @@ class Sampler:
     def __init__(self, model: PreTrainedModel, temperature: float, top_p: float) -> None:
         self.model, self.temperature, self.top_p = model, temperature, top_p
         inputs = inspect.signature(model.forward).parameters
-        if not inputs.keys() & _CACHE_NAMES:
+        attends = hasattr(model.config.get_text_config(), "num_attention_heads")
+        if not (attends and inputs.keys() & _CACHE_NAMES):
             raise ValueError(f"{model.name_or_path} keeps no attention cache: give a Transformer")
         self._cache_name = next(name for name in _CACHE_NAMES if name in inputs)
 

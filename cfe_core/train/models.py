@@ -9,7 +9,7 @@ from transformers import AutoModelForSeq2SeqLM, GenerationConfig, MarianConfig, 
 
 from cfe_core.data.pretrained import load_config, load_model
 from cfe_core.data.vocabulary import Vocabulary
-from cfe_core.hf.families import FAMILIES, longest_sentence
+from cfe_core.hf.families import FAMILIES, family_of, longest_sentence
 from cfe_core.train.recipe import Recipe
 
 _DROPOUTS = ("dropout", "attention_dropout", "activation_dropout")
@@ -82,10 +82,20 @@ def set_decoding(model: Any, recipe: Recipe, vocabulary: Vocabulary, longest_tar
     config = model.generation_config
     set_search(config, recipe)
     # Without a length, `generate` stops at 20 tokens.
-    config.max_length = min(max(config.max_length or 0, 2 * longest_target, 128), longest_sentence(model))
+    own = config.max_new_tokens or config.max_length or 0
+    config.max_length = min(max(own, 2 * longest_target, 128), longest_sentence(model))
+    config.max_new_tokens = None  # which would go before it
     if config.forced_eos_token_id != vocabulary.eos_id:
         config.forced_eos_token_id = None  # Marian's default is id 0, whatever that is
-    if config.decoder_start_token_id is None:
-        config.decoder_start_token_id = vocabulary.start_id
     for name, value in vocabulary.language_options.items():
         setattr(config, name, value)
+    # Training starts the decoder with this token too, so the stock forward and `generate` must agree on it.
+    config.decoder_start_token_id = model.config.decoder_start_token_id = _start_id(model, vocabulary)
+
+
+def _start_id(model: Any, vocabulary: Vocabulary) -> int:
+    """What the stock forward puts before the labels."""
+    last_label = vocabulary.eos_id if family_of(model).starts_with_last_label else None
+    tag = vocabulary.language_options.get("decoder_start_token_id")
+    named = model.config.decoder_start_token_id, model.generation_config.decoder_start_token_id
+    return next(token for token in (tag, last_label, *named, vocabulary.start_id) if token is not None)

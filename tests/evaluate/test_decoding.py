@@ -18,6 +18,7 @@ LINES = GERMAN[:6]
 def plain(folder, lines, **options):
     """A sentence at a time, with nothing but transformers."""
     model, tokenizer = AutoModelForSeq2SeqLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    model.config.vocab_size = model.lm_head.out_features  # which beam search needs in transformers 5.17
     rows = [model.generate(**tokenizer(line, return_tensors="pt"), **options)[0] for line in lines]
     return [tokenizer.decode(row, skip_special_tokens=True).replace("\n", " ") for row in rows]
 
