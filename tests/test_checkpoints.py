@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from cfe_core.data.batches import Batches
+from cfe_core.data.prepare import prepare
 from cfe_core.evaluate.decoding import load_translator, search
 from cfe_core.train import Recipe
 from cfe_core.train.models import set_decoding
@@ -121,6 +122,16 @@ def test_the_tag_of_a_multilingual_marian_opens_every_part(tmp_path):
     assert max(map(len, inputs(">>fra<< " + "x" * 127 * 5))) <= 128
     with pytest.raises(ValueError, match="tags eng, fra, and not fr"):
         load_translator(folder, target_lang="fr")
+
+
+def test_prepare_tags_the_sources_of_a_multilingual_marian_and_the_run_remembers_the_tag(tmp_path):
+    folder, lines = checkpoint("marian-tags", tmp_path), [GERMAN[0], f">>eng<< {GERMAN[1]}", " "]
+    file = write_lines(tmp_path / "text", lines)
+    store = prepare([file], [file], tmp_path / "data", tokenizer=folder, target_lang="fra").store
+    expected = AutoTokenizer.from_pretrained(folder)([f">>fra<< {lines[0]}", lines[1]]).input_ids
+    assert [store.source[index].tolist() for index in range(len(store))] == expected
+    store.vocabulary.save(folder)
+    assert load_translator(folder)[1].source.encode(lines[:1]) == expected[:1]
 
 
 @pytest.mark.parametrize("layout", ["marian-two", "mbart50"])

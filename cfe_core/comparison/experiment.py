@@ -138,7 +138,9 @@ class Comparison:
     def _translate(self, model: Output, folder: str | Path) -> list[list[str]]:
         """The whole beam for each line, searched in the same way for every model."""
         recipe, vocabulary = self.recipe, self._store.vocabulary
-        languages = vocabulary.languages if vocabulary.language_options else (None, None)
+        languages = (
+            vocabulary.languages if vocabulary.language_options or vocabulary.source_tags else (None, None)
+        )
 
         def make() -> list[list[str]]:
             _begin(f"translating with {_name(model)}")

@@ -19,7 +19,7 @@ from cfe_core.data.splitting import composed
 from cfe_core.data.staging import locked
 from cfe_core.data.store import Chunk, Kind, Store, holds_scores, own_entries
 from cfe_core.data.subwords import PASSAGE, check_size
-from cfe_core.data.vocabulary import Side, Vocabulary
+from cfe_core.data.vocabulary import SOURCE_TAG, Side, Vocabulary
 from cfe_core.progress import progress
 
 # A vocabulary is learnt from a sample of at most this many pairs, and about this many characters.
@@ -103,6 +103,8 @@ def prepare(
                 lessons = sampled(sampled(everything(), count, available, seed), wanted, count, seed + 1)
                 vocabulary = Vocabulary.train(_passages(lessons), vocab_size, source_lang, target_lang)
             entries = sampled(everything(), count, available, seed)
+        if kind == "pairs" and vocabulary.source_tags and (language := vocabulary.languages[1]) is not None:
+            entries = _tagged(entries, vocabulary.source_tag(language))
         drops = Drops()
         sides = [vocabulary.source, vocabulary.target] if kind == "pairs" else [vocabulary.target]
         kept = _kept(_tokenized(entries, sides, keep, stack), sides, keep, drops)
@@ -174,6 +176,13 @@ def _passages(entries: Iterable[Entry]) -> Iterator[str]:
     for sides, *_ in entries:
         for text in map(composed, sides):
             yield from (text[at : at + PASSAGE] for at in range(0, len(text), PASSAGE))
+
+
+def _tagged(entries: Iterable[Entry], tag: str) -> Iterator[Entry]:
+    """With the tag before each source that has text, and no tag of its own."""
+    for (source, target), file, line, document in entries:
+        bare = source.strip() and not SOURCE_TAG.match(source)
+        yield (f"{tag} {source}" if bare else source, target), file, line, document
 
 
 def _tokenized(

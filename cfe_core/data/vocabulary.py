@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +15,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, TokenizersBac
 from cfe_core.data.pretrained import load_tokenizer
 from cfe_core.data.splitting import Splitter
 from cfe_core.data.subwords import train_tokenizer
+
+SOURCE_TAG = re.compile(r">>\w+<<")  # how a multilingual opus-mt is told the target language
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,6 +148,20 @@ class Vocabulary:
                 f"{name} has embeddings for {min(inputs, outputs):,} tokens, and its tokenizer "
                 f"{max(self.source_size, self.target_size):,}: resize the model's embeddings"
             )
+
+    @cached_property
+    def source_tags(self) -> list[str]:
+        return sorted(filter(SOURCE_TAG.fullmatch, self.source.pieces))
+
+    def source_tag(self, language: str) -> str:
+        """What must open a source, in a vocabulary that has such tags, to reach this language."""
+        if (tag := f">>{language}<<") not in self.source_tags:
+            names = [x[2:-2] for x in self.source_tags]
+            like = [x for x in names if x[:1] == language[:1] or len(names) <= 10] or names[:10]
+            raise ValueError(
+                f"the tokenizer has the tags {', '.join(like)}, and not {language}: change --target-lang"
+            )
+        return tag
 
     def decode(self, rows: Iterable[Sequence[int]]) -> list[str]:
         """What `generate` returned, as text."""

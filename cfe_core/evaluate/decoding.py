@@ -1,6 +1,5 @@
 """Translation by an encoder-decoder: one line out for each line in, in order."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,7 @@ from transformers import AutoModelForSeq2SeqLM, PreTrainedModel
 
 from cfe_core.data.parts import Part
 from cfe_core.data.pretrained import load_placed, model_folder
-from cfe_core.data.vocabulary import Vocabulary
+from cfe_core.data.vocabulary import SOURCE_TAG, Vocabulary
 from cfe_core.evaluate.search import (
     BATCH_TOKENS,
     Candidate,
@@ -24,7 +23,6 @@ from cfe_core.evaluate.search import (
 __all__ = ["BATCH_TOKENS", "Candidate", "generate_rows", "load_translator", "n_best", "search", "translate"]
 
 LONGEST_OUTPUT = 256  # tokens, where the generation config sets no limit: `generate` would stop at 20
-_TAG = re.compile(r">>\w+<<")  # how a multilingual opus-mt is told the target language
 
 
 def load_translator(
@@ -40,20 +38,12 @@ def load_translator(
     model = load_placed(AutoModelForSeq2SeqLM, "a translation model", folder, dtype, device_map)
     vocabulary = Vocabulary.load(folder, source_lang, target_lang, end_sources=False)
     vocabulary.check_fits(model)
-    if target_lang is not None and not vocabulary.language_options:
-        vocabulary = _tagging(vocabulary, target_lang, folder)
+    if vocabulary.source_tags and (language := vocabulary.languages[1]) is not None:
+        opening = vocabulary.source.pieces[vocabulary.source_tag(language)]
+        vocabulary = replace(vocabulary, source=replace(vocabulary.source, prefix=(opening,)))
+    elif target_lang is not None and not vocabulary.language_options:
+        raise ValueError(f"{folder} has no language tags, so --target-lang would do nothing: leave it out")
     return model, vocabulary
-
-
-def _tagging(vocabulary: Vocabulary, language: str, name: str | Path) -> Vocabulary:
-    """The vocabulary of a multilingual opus-mt, made to open each source with the language's tag."""
-    tags = {piece[2:-2]: index for piece, index in vocabulary.source.pieces.items() if _TAG.fullmatch(piece)}
-    if not tags:
-        raise ValueError(f"{name} has no language tags, so --target-lang would do nothing: leave it out")
-    if language not in tags:
-        like = sorted(tag for tag in tags if tag[:1] == language[:1] or len(tags) <= 10) or sorted(tags)[:10]
-        raise ValueError(f"{name} has the tags {', '.join(like)}, and not {language}: change --target-lang")
-    return replace(vocabulary, source=replace(vocabulary.source, prefix=(tags[language],)))
 
 
 def translate(
@@ -103,7 +93,7 @@ def search(
     divider = divider_for(vocabulary, positions - side.framing, longest_output)
 
     def parts(line: str) -> list[Part]:
-        if (tag := _TAG.match(line)) and tag[0] in side.pieces:  # which then opens every part
+        if (tag := SOURCE_TAG.match(line)) and tag[0] in side.pieces:  # which then opens every part
             opening, line = [side.pieces[tag[0]]], line[tag.end() :]
             fitting = divider_for(vocabulary, divider.most - 1, longest_output)
         else:

@@ -19,7 +19,7 @@ _POSITIVE = (
 )
 _SHARES = ("dropout", "attention_dropout", "activation_dropout", "label_smoothing", "beta1", "beta2")
 _SIGNED = ("margin", "length_penalty")
-_SHORTEST_ROW = 8
+_SHORTEST_ROW, _LONGEST_ROW = 8, 1 << 20
 _PLAIN = {bool: "true or false", str: "text in quotes", dict: "a table"}
 
 
@@ -94,7 +94,7 @@ def _unmet(name: str, kind: Any, value: Any) -> str | None:
     if type(value) not in (int, kind) or not math.isfinite(value):
         return "a whole number" if kind is int else "a number"
     if name == "row_length":
-        return None if value >= _SHORTEST_ROW else f"at least {_SHORTEST_ROW}"
+        return None if _SHORTEST_ROW <= value <= _LONGEST_ROW else f"from {_SHORTEST_ROW} to {_LONGEST_ROW:,}"
     if name in _POSITIVE:
         return None if value > 0 else "above 0"
     if name in _SHARES:

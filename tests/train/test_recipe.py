@@ -30,6 +30,7 @@ def test_a_file_extends_a_recipe_and_settings_change_it(tmp_path):
         ("learning_rate=nan", "learning_rate must be a number"),
         ("accumulate=0", "accumulate must be above 0"),
         ("precision=float16", "precision must be one of auto, bfloat16, float32"),
+        ("row_length=2000000", "row_length must be from 8 to 1,048,576"),
         ("heads=7", "must be a multiple of its heads"),
         ("width", "a setting is key=value"),
     ],
