@@ -20,7 +20,7 @@ from cfe_core.train.run import LABEL, checkpoints
 _DESCRIPTIONS = (".json", ".txt", ".model", ".spm", ".jinja")  # configs, tokenizers, prompts and indices
 # Parts of the names of config keys that do not change what the weights compute.
 _INCIDENTAL = ("drop", "dtype", "use_cache", "_name_or_path", "transformers_version", "architectures")
-_BLOCK = 1 << 22  # elements that are summed at once, in float64
+_BLOCK = 1 << 20  # elements that are summed at once, in float64
 
 
 def average(runs_or_models: Sequence[str | Path], out: str | Path, *, last: int = 0) -> list[Path]:
@@ -93,7 +93,7 @@ def _opened(file: Path) -> Iterator[Any]:
 
 def _files_by_tensor(model: Path) -> dict[str, Path]:
     """Tied weights are stored once, and so stay tied."""
-    files = {}
+    files: dict[str, Path] = {}
     for file in weight_files(model):
         with _opened(file) as stored:
             files |= dict.fromkeys(stored.keys(), file)

@@ -47,8 +47,8 @@ class Log:
     def __init__(self, folder: Path, tensorboard: bool) -> None:
         if tensorboard and find_spec("tensorboard") is None:
             raise ValueError("the recipe asks for tensorboard, which is missing: pip install tensorboard")
-        self._file, self._events = folder / LINES, folder / EVENTS if tensorboard else None
-        self._board: Any = None
+        self._file, self._tensorboard = folder / LINES, tensorboard
+        self._events = folder / EVENTS / f"events.out.tfevents.{time.time():.6f}"
 
     def rewind(self, size: int) -> None:
         """Drops what was written after `sync` gave this size."""
@@ -58,33 +58,35 @@ class Log:
     def open(self, step: int) -> None:
         """For the lines after `step`."""
         self._file.touch()
-        if self._events is not None:
-            from torch.utils.tensorboard import SummaryWriter
-
-            earlier = [] if self._events.exists() else self._file.read_text(encoding="utf-8").splitlines()
-            with writing(self._events):
-                self._board = SummaryWriter(self._events, purge_step=0 if earlier else step + 1)
-                for line in earlier:
-                    self._plot(json.loads(line))
+        if self._tensorboard:
+            earlier = [] if self._events.parent.exists() else self._file.read_bytes().splitlines()
+            # A start makes TensorBoard forget what a killed process logged from that step on.
+            start = {"step": 0 if earlier else step + 1, "session_log": {"status": "START"}}
+            self._record({"file_version": "brain.Event:2"}, start, *(_event(json.loads(x)) for x in earlier))
 
     def write(self, line: dict[str, Any]) -> None:
         with writing(self._file), self._file.open("a", encoding="utf-8") as file:
             file.write(json.dumps(line) + "\n")
-            if self._board is not None:
-                self._plot(line)
-                self._board.flush()
+        if self._tensorboard:
+            self._record(_event(line))
 
     def sync(self) -> int:
         """Returns the size, which no crash can now undo."""
         sync(self._file)
         return self._file.stat().st_size
 
-    def close(self) -> None:
-        if self._board is not None:
-            with writing(self._file):
-                self._board.close()
+    def _record(self, *events: dict[str, Any]) -> None:
+        """Not through `SummaryWriter`, whose thread meets a full disk with a traceback."""
+        from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-untyped]
+        from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignore[import-untyped]
 
-    def _plot(self, line: dict[str, Any]) -> None:
-        for name, value in line.items():
-            if name != "step" and not isinstance(value, str):
-                self._board.add_scalar(name, value, line["step"])
+        self._events.parent.mkdir(exist_ok=True)
+        with writing(self._events), self._events.open("ab") as file:
+            for fields in events:
+                RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+
+def _event(line: dict[str, Any]) -> dict[str, Any]:
+    numbers = {name: x for name, x in line.items() if name != "step" and not isinstance(x, str)}
+    values = [{"tag": name, "simple_value": x} for name, x in numbers.items()]
+    return {"step": line["step"], "summary": {"value": values}}

@@ -34,8 +34,8 @@ def fit(
     if finished(recipe, data, at):
         return at
     planned = min(filter(None, (recipe.max_steps, data.steps)), default=None)
+    meter = run.start(step)
     with (
-        run.training(step) as meter,
         watching(recipe.max_minutes, step.ranks) as watch,
         advising(lambda: smaller_batches(recipe, data, lap)),
         progress("train", planned, done=at.step, quiet=not step.ranks.leads) as bar,

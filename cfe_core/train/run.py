@@ -12,8 +12,8 @@ A save happens at the instant when `last` is replaced. All else follows from it,
 import dataclasses
 import math
 import shutil
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, closing, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -81,15 +81,13 @@ class Run:
             self._check_unused()
         self._ranks.first(self._repair)
 
-    @contextmanager
-    def training(self, step: Step) -> Iterator[Meter]:
-        """Puts the optimiser back as it was at the last save, and yields the next log line's sums."""
+    def start(self, step: Step) -> Meter:
+        """Puts the optimiser back as it was at the last save, and returns the next log line's sums."""
         if self.resumes:
             index = self.last / _TRAINER / storage.index_of(_MOMENTS)
             storage.read([index.with_name(name) for name in storage.files_in(index)], step.optimizer.state)
-        with closing(self._log):
-            self._ranks.first(self._begin)
-            yield Meter(step.device, **self._meter)
+        self._ranks.first(self._begin)
+        return Meter(step.device, **self._meter)
 
     def log(self, line: dict[str, Any]) -> None:
         if self._ranks.leads:

@@ -207,7 +207,7 @@ def test_the_commands(tmp_path, monkeypatch, capsys):
     assert status == 0
     assert "of 6 context pairs do not fit a row of 150" in report
     assert cfe("translate run --documents names", GERMAN[:6])[1].count("\n") == 6
-    assert "it has 6 lines, and the input 5" in cfe("translate run --documents names", GERMAN[:5])[2]
+    assert "has no line 6" in cfe("translate run --documents names", GERMAN[:5])[2]
 
     moved = [" ".join(ENGLISH[:2]), "", ENGLISH[2], ENGLISH[4], ENGLISH[3], ENGLISH[5]]
     write_lines(tmp_path / "moved", moved)

@@ -64,7 +64,7 @@ def test_a_full_disk_or_a_torn_write(work, tmp_path):
     run, victim = tmp_path / "run", Victim(work, tmp_path, CALLS)
     moments, expected = victim.run().moments, all_of(run)
     steps = [n for n, x in enumerate(moments) if x == "__call__"]
-    best = next(n for n, x in enumerate(moments) if ".best.partial" in x)
+    best = next(n for n, x in enumerate(moments) if ".best.partial" in x and n > steps[3])
     # There is no room for: the recipe; the rest of a log line; the weights; the moments; a copy for `best`.
     model = (run / "last/model.safetensors").stat().st_size
     line = (run / "log.jsonl").read_text().index("\n")

@@ -229,8 +229,6 @@ def test_tensorboard_shows_the_log_once_also_after_a_crash(run, before, tmp_path
     before[5] = lambda _: 1 / 0
     with pytest.raises(ZeroDivisionError):
         run(valid_every=9, tensorboard=True)
-    (first,) = (tmp_path / "run/tensorboard").iterdir()
-    first.rename(first.with_name("events.out.tfevents.0"))  # a file's name orders it to the second only
     run(valid_every=9, tensorboard=True)
     board, lines = (
         events.EventAccumulator(str(tmp_path / "run/tensorboard")).Reload(),
