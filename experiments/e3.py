@@ -18,7 +18,7 @@ from cfe_core.data.prepare import prepare
 from cfe_core.devices import default_device, describe
 from cfe_core.evaluate.metrics import evaluate
 from cfe_core.evaluate.prompting import Prompted
-from cfe_core.train import Recipe, train
+from cfe_core.train import Recipe, Stopped, train
 
 NAMES = {"de": "German", "en": "English", "zh": "Chinese"}
 PIECES, PIECES_WITH_CHINESE = 2000, 5000
@@ -67,7 +67,7 @@ class Lab:
         started, steps = {key: clock() for key, clock in clocks.items()}, record["steps"]
         try:
             steps = train(recipe, data, self.out / name, init=self.options.init).step
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, Stopped):
             steps = None
             raise
         finally:
