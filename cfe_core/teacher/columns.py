@@ -16,6 +16,7 @@ from transformers import PreTrainedTokenizerBase
 from cfe_core.teacher.job import Job, teacher_key
 from cfe_core.teacher.labels import LabelReader
 from cfe_core.teacher.language_model import DeviceMap, Teacher, loaded
+from cfe_core.teacher.origin import tokenizer_digest
 from cfe_core.teacher.targets import Scored, Target
 
 
@@ -38,7 +39,7 @@ def add_scores(
     """
     reader = LabelReader(tokenizer)
     rows = _Rows(_records(dataset, ["labels", *filter(None, [text_column])]), reader, text_column)
-    job = Job(len(rows), rows.target, reader.splitter)
+    job = Job(len(rows), rows.target, reader.splitter, tokenizer_digest(reader.splitter))
     with TemporaryDirectory() if cache is None else nullcontext(cache) as parent:
         folder = _run(job, loaded(teacher, dtype, device_map), Path(parent))
         columns = rows.columns(job.results(folder))
@@ -124,7 +125,7 @@ def _with_columns(dataset: Any, columns: dict[str, np.ndarray], offsets: Sequenc
             {**row, **{name: values[begin:end].tolist() for name, values in columns.items()}}
             for row, (begin, end) in zip(dataset, pairwise(offsets), strict=True)
         ]
-    import pyarrow  # comes with `datasets`
+    import pyarrow  # type: ignore[import-untyped]  # comes with `datasets`
 
     dataset = dataset.remove_columns([name for name in columns if name in dataset.column_names])
     for name, values in columns.items():

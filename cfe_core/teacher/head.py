@@ -65,6 +65,6 @@ def _weights_at_hand(head: nn.Linear) -> AbstractContextManager[None]:
     """A device map may keep them in the host's memory or on the disk."""
     if not _is_dispatched(head):
         return nullcontext()
-    from accelerate.utils import align_module_device
+    from accelerate.utils import align_module_device  # type: ignore[import-untyped]
 
     return align_module_device(head)

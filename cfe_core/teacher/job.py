@@ -21,7 +21,6 @@ from cfe_core.data.splitting import Splitter
 from cfe_core.data.staging import sync, writing
 from cfe_core.progress import Bar, progress
 from cfe_core.teacher.language_model import Teacher
-from cfe_core.teacher.origin import tokenizer_digest
 from cfe_core.teacher.targets import Scored, Target, score_targets
 
 PIECE = 1024  # distinct sentences: seconds of a 13B teacher on a large card, and minutes on small ones
@@ -40,9 +39,12 @@ class Job:
     sentences share openings.
     """
 
-    def __init__(self, count: int, target: Callable[[int], Target], student: Splitter) -> None:
+    def __init__(
+        self, count: int, target: Callable[[int], Target], student: Splitter, fingerprint: str
+    ) -> None:
+        """`fingerprint` is of the student's tokenizer."""
         self._target, self._student = target, student
-        digest = hashlib.sha256(f"{PIECE} {tokenizer_digest(student)}".encode())
+        digest = hashlib.sha256(f"{PIECE} {fingerprint}".encode())
         keys, self._sizes = np.empty(count, f"S{_OPENING + 4}"), np.empty(count, np.int32)
         for index in range(count):
             digest.update(data := (sentence := target(index)).to_bytes())

@@ -41,7 +41,7 @@ def batches_by_prefix(rows: dict[int, Row], max_nodes: int) -> Iterator[list[int
     """Keys of `rows` in the order in which a tree takes them, but never fewer than one a batch."""
     batch: list[int] = []
     nodes = 0.0
-    for index in sorted(rows, key=rows.__getitem__):
+    for index in sorted(rows, key=lambda index: tuple(rows[index])):
         row = rows[index]
         nodes += max(len(row) - _shared(rows[batch[-1]] if batch else (), row), len(row) / _KEYS_A_NODE)
         if batch and nodes > max_nodes:

@@ -132,7 +132,7 @@ def _job(store: Store, teacher: Teacher) -> Job:
     def target(pair: int) -> Target:
         return Target(store.text(pair), tuple(store.target[pair][len(side.prefix) : -1].tolist()))
 
-    job = Job(len(store), target, side.splitter)
+    job = Job(len(store), target, side.splitter, store.vocabulary.fingerprint)
     job.check_lengths(teacher, "pair", 1, "prepare the data with a lower --max-length")
     return job
 

@@ -35,7 +35,7 @@ def score_targets(
 ) -> list[Scored]:
     """`advance` is a progress bar's."""
     rows = teacher.encode([target.text for target in targets])
-    scored = {}
+    scored: dict[int, Scored] = {}
     for batch in teacher.nll(rows):
         scored |= {index: Scored(nll, np.ones(len(nll), bool)) for index, nll in batch.items()}
         advance(len(batch), tokens=sum(map(len, batch.values())))

@@ -182,6 +182,15 @@ def test_an_assistant_does_the_pieces_and_a_late_one_leaves_nothing(store, teach
     assert (len(calls), contents(store)) == (PIECES, expected)
 
 
+def test_a_killed_assistant_leaves_no_claim(store, teacher, expected):
+    victim = Victim(lambda: assist(store, teacher), store.path, calls=[(Teacher, "nll")])
+    second = [n for n, name in enumerate(victim.run().moments) if name == "nll"][1]
+    forget(store)
+    assert victim.kill(second).killed
+    rest = Victim(lambda: score(store, teacher) and None, store.path, calls=[(Teacher, "nll")]).run()
+    assert (rest.moments.count("nll"), contents(store)) == (PIECES - 1, expected)
+
+
 def test_two_ranks_finish_what_one_began(teacher, tmp_path):
     texts = [f"the {number}" for number in range(3 * job.PIECE + 1)]
     store = store_of(tmp_path / "data", vocabulary("learnt", tmp_path), texts, texts)
