@@ -8,10 +8,13 @@ from torch import Tensor
 from cfe_kernels import backend, choose
 
 
-@torch.compiler.assume_constant_result
 def _seed_device(device: torch.device, dtype: torch.dtype) -> torch.device:
     # The portable back end reads its seed on the host; a kernel reads it from device memory.
     return torch.device("cpu") if choose(device, dtype).name == "portable" else device
+
+
+# All that `torch.compiler.assume_constant_result` does, without its second of importing the compiler.
+vars(_seed_device)["_dynamo_marked_constant"] = True
 
 
 def draw_seed(p: float, like: Tensor) -> Tensor | None:
