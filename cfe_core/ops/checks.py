@@ -53,13 +53,17 @@ def check_choice(name: str, value: str, choices: Sequence[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
 
 
+def check_reduction(reduction: str) -> None:
+    check_choice("reduction", reduction, ("mean", "sum", "none"))
+
+
 def check_smoothing(label_smoothing: float, smoothing: str) -> None:
     check_share("label_smoothing", label_smoothing)
     check_choice("smoothing", smoothing, ("torch", "fairseq"))
 
 
 def check_finite(name: str, value: float, least: float = -math.inf) -> None:
-    if not (math.isfinite(value) and value >= least):
+    if not (-math.inf < value < math.inf and value >= least):  # the compiler cannot trace `isfinite`
         raise ValueError(
             f"{name} must be finite{f' and at least {least}' * (least > -math.inf)}; got {value}"
         )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cfe_core.ops.checks import check_choice, check_finite, check_smoothing, check_tensor, product_dtype
+from cfe_core.ops.checks import check_finite, check_reduction, check_smoothing, check_tensor, product_dtype
 from cfe_core.ops.hinge import Hinge, number_runs
 from cfe_core.ops.linear_loss import summed_losses, token_losses
 from cfe_core.ops.logit_loss import logit_losses
@@ -125,10 +125,28 @@ def cfe_loss(
     epsilon = torch_smoothing(label_smoothing, smoothing, len(weight))
     total, mle, nll = layer.losses(tokens, hidden, epsilon, fluency_hidden, hinge)
     assert mle is not None and nll is not None
-    hinges, is_open = hinge(nll.detach())
-    open_share = is_open.sum(dtype=nll.dtype) / (hinge.target != SKIP).sum().clamp(min=1)
-    mle, hinges, nll = (tokens.reduce(part.detach()) for part in (mle, hinges, nll))
-    return CFELossOutput(total, mle, hinges, nll, open_share)
+    return tokens.with_parts(total, mle, nll, hinge)
+
+
+def cfe_loss_of_logits(
+    logits: Tensor,
+    fluency_logits: Tensor,
+    target: Tensor,
+    teacher_nll: Tensor,
+    *,
+    label_smoothing: float,
+    smoothing: str,
+    margin: float,
+    groups: Tensor | None,
+    reduction: str,
+) -> CFELossOutput:
+    """`cfe_loss` for a head that must be called, from each pass's logits."""
+    tokens = _Tokens.of(logits, logits.shape[-1], target, teacher_nll, -100, reduction)
+    hinge = tokens.hinge(teacher_nll, groups, margin, logits.dtype)
+    epsilon = torch_smoothing(label_smoothing, smoothing, logits.shape[-1])
+    mle = logit_losses(_rows("logits", logits), tokens.target, epsilon)
+    nll = logit_losses(_rows("fluency_logits", fluency_logits), hinge.target, 0.0)
+    return tokens.with_parts(tokens.reduce(mle + hinge(nll)[0]), mle, nll, hinge)
 
 
 def _rows(name: str, tensor: Tensor) -> Tensor:
@@ -163,7 +181,7 @@ class _Tokens(NamedTuple):
         ignore_index: int,
         reduction: str,
     ) -> "_Tokens":
-        check_choice("reduction", reduction, ("mean", "sum", "none"))
+        check_reduction(reduction)
         check_tensor("target", target, inputs.shape[:-1], inputs.device, integer=True)
         if teacher_nll is not None:
             check_tensor("teacher_nll", teacher_nll, target.shape, inputs.device)
@@ -188,6 +206,13 @@ class _Tokens(NamedTuple):
         if self.reduction == "none":
             return losses.view(self.shape)
         return losses.sum() if self.divisor is None else losses.sum() / self.divisor
+
+    def with_parts(self, total: Tensor, mle: Tensor, nll: Tensor, hinge: Hinge) -> CFELossOutput:
+        """From the reduced total, and each pass's NLL by token."""
+        hinges, is_open = hinge(nll.detach())
+        open_share = is_open.sum(dtype=nll.dtype) / (hinge.target != SKIP).sum().clamp(min=1)
+        mle, hinges, nll = (self.reduce(part.detach()) for part in (mle, hinges, nll))
+        return CFELossOutput(total, mle, hinges, nll, open_share)
 
 
 class _Layer(NamedTuple):
