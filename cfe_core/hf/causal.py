@@ -1,7 +1,6 @@
 """What a patched causal language model does with a call that has labels.
 
-The stock backbone runs on one row of tokens laid end to end. Two things change: its attention modules keep
-to the segments, and only the tokens that predict a label reach the head.
+Its backbone runs packed, and only the tokens that predict a label reach the head.
 """
 
 from collections.abc import Callable
@@ -9,16 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
-from transformers import AttentionInterface
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from cfe_core.hf.loss import PackedOutput, per_token, sums_from_logits
-from cfe_core.hf.plain import is_intercepted, is_plain
+from cfe_core.hf.advice import warn_once
+from cfe_core.hf.backbone import INPUTS, attention_methods, backbone_methods, packed_states
+from cfe_core.hf.loss import PackedOutput, head_sums, per_token, sums_from_logits
+from cfe_core.hf.plain import is_fusable, is_sharded
+from cfe_core.hf.subclasses import Methods
+from cfe_core.hf.tied import sparse_twin
 from cfe_core.hf.unpad import packable
-from cfe_core.hf.unpad_rows import LAYOUT, unpad_rows
-from cfe_core.ops.attention import Segments
-from cfe_core.ops.loss import cross_entropy, linear_cross_entropy
+from cfe_core.hf.unpad_rows import LAYOUT, Rows, unpad_rows
 from cfe_core.ops.sharded_loss import sharded_linear_cross_entropy
 from cfe_core.packed import PackedRows
 
@@ -35,8 +34,8 @@ FAMILIES = {
     "gpt2": "GPT2LMHeadModel",
 }
 ARCHITECTURES = list(FAMILIES.values())
+AS_STOCK = {"cfe_segments": None}
 _UNSUPPORTED = ("attn_logit_softcapping", "use_bidirectional_attention", "add_cross_attention")
-_IMPLEMENTATION = "cfe_packed"
 
 
 def check_config(config: Any) -> None:
@@ -46,107 +45,45 @@ def check_config(config: Any) -> None:
         raise ValueError("the model's config has is_causal=False, and its tokens would see their own labels")
 
 
-def parts(model: Any) -> list[nn.Module]:
-    """The attention modules."""
-    return [module for module in model.modules() if {"is_causal", "scaling"} <= vars(module).keys()]
+def parts(model: Any) -> list[tuple[nn.Module, Methods]]:
+    """The backbone, and its attention modules."""
+    attentions = [module for module in model.modules() if {"is_causal", "scaling"} <= vars(module).keys()]
+    return [(model.base_model, backbone_methods), *((module, attention_methods) for module in attentions)]
 
 
-class _Overlay:
-    """An object with a few attributes replaced. The model's config, which others may share, never changes."""
-
-    def __init__(self, base: Any, **replaced: Any) -> None:
-        self._base = base
-        for name, value in replaced.items():
-            setattr(self, name, value)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._base, name)
+def fast_paths(model: Any) -> dict[str, bool]:
+    fused = is_fusable(model.lm_head) and _cap(model) is None
+    return {"no padding": True, "packed attention": True, "fused loss": fused}
 
 
-def part_methods(stock: Any) -> dict[str, Any]:
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if "cfe_segments" in kwargs:
-            self = _Overlay(self, config=_Overlay(self.config, _attn_implementation=_IMPLEMENTATION))
-        return stock.forward(self, *args, **kwargs)
-
-    return {"forward": forward}
-
-
-def _attend(
-    module: Any,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor,
-    *,
-    cfe_segments: Segments,
-    scaling: float,
-    dropout: float = 0.0,
-    sliding_window: int | None = None,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    """From [1, heads, tokens, head_dim] to [1, tokens, heads, head_dim]."""
-    if sliding_window is not None and cfe_segments.longest[0] > sliding_window:
-        raise ValueError(
-            f"a segment of {cfe_segments.longest[0]} tokens outgrows the model's sliding_window of "
-            f"{sliding_window}, which packed attention does not compute: use shorter rows"
-        )
-    projections = [x.squeeze(0).transpose(0, 1) for x in (q, k, v)]
-    return cfe_segments.attend(projections, q.shape[1], dropout, scaling)[None], None
-
-
-AttentionInterface.register(_IMPLEMENTATION, _attend)
-
-
-def _states(model: Any, batch: PackedRows, earlier: Tensor | None = None) -> Tensor:
-    text, positions = batch.text, getattr(model.config, "n_positions", None)
-    if positions is not None and text.span > positions:
-        raise ValueError(f"the model has {positions} positions, and the batch needs {text.span}")
-    # These frequencies follow from the batch's longest segment, so segments would affect each other.
-    rope = getattr(model.config, "rope_parameters", None) or {}
-    if rope.get("rope_type") in ("dynamic", "longrope"):
-        usual = rope.get("original_max_position_embeddings", model.config.max_position_embeddings)
-        if text.span > usual:
-            raise ValueError(
-                f"a rope_type of {rope['rope_type']} is exact up to {usual} positions; got {text.span}"
-            )
-    return model.base_model(
-        **({"input_ids": text.ids[None]} if earlier is None else {"inputs_embeds": earlier[None]}),
-        position_ids=text.positions[None],
-        attention_mask=text.ids.new_empty(1, 1, 0, 0),  # a 4-D mask is passed on, and none is built
-        use_cache=False,
-        return_dict=True,
-        cfe_segments=batch.attention,
-    ).last_hidden_state.squeeze(0)
+def _cap(model: Any) -> float | None:
+    return getattr(model.config, "final_logit_softcapping", None)
 
 
 def _logits(model: Any, states: Tensor) -> Tensor:
-    logits, cap = model.lm_head(states), getattr(model.config, "final_logit_softcapping", None)
+    logits, cap = model.lm_head(states), _cap(model)
     return logits if cap is None else cap * torch.tanh(logits / cap)
-
-
-def _is_split_by_vocabulary(head: Any) -> bool:
-    bare = type(head) is nn.Linear and head.bias is None and not is_intercepted(head)
-    return bare and isinstance(head.weight, DTensor)
 
 
 def packed_forward(
     model: Any, batch: PackedRows, tokens: Tensor | int | None, earlier: Tensor | None = None
 ) -> Any:
     """A pipeline's stage starts from the `earlier` one's states and, if it has no head, returns its own."""
-    states, head, settings = _states(model, batch, earlier), model.lm_head, model.cfe_settings
+    head, settings = model.lm_head, model.cfe_settings
+    if earlier is None and (table := sparse_twin(model.get_input_embeddings(), head)):
+        earlier = table(batch.text.ids)
+    states = packed_states(model.base_model, model.config, batch, earlier)
     if head is None:
         return states
     states = states.index_select(0, batch.predicting)
-    capped = getattr(model.config, "final_logit_softcapping", None) is not None
-    if is_plain(head) and not capped:
-        loss = linear_cross_entropy(states, head.weight, batch.labels, bias=head.bias, **settings.smoothed())
-    elif _is_split_by_vocabulary(head) and not capped:
+    if _cap(model) is not None:
+        sums = sums_from_logits(settings, [_logits(model, states)], batch.labels)
+    elif is_sharded(head) and head.bias is None:
         options = {"label_smoothing": settings.label_smoothing, "smoothing": settings.smoothing}
         loss = sharded_linear_cross_entropy(states, head.weight, batch.labels, **options)
+        sums = {"loss": loss, "mle": loss.detach()}
     else:
-        loss = cross_entropy(_logits(model, states), batch.labels, **settings.smoothed())
-    sums = {"loss": loss, "mle": loss.detach()}
+        sums = head_sums(head, None, settings, states, batch.labels)
     return PackedOutput(**per_token(sums, batch.labels, tokens))
 
 
@@ -163,15 +100,27 @@ def labelled_forward(
         raise ValueError("teacher_nll is for CFE, which needs an encoder-decoder; this model is causal")
     rows = unpad_rows(labels, **{name: inputs.get(name) for name in LAYOUT})
     if model.training or rows.is_packed:
-        batch = rows.packed(packable(model, inputs, ("input_ids", *LAYOUT))["input_ids"], model.dtype)
+        ids = packable(model, inputs, INPUTS)["input_ids"]
+        batch = rows.packed(ids, model.dtype)
         if model.training:
+            _warn_if_it_cannot_learn_to_stop(model, rows, ids)
             return packed_forward(model, batch, tokens)
         # The stock model might let the segments see each other.
-        real = _logits(model, _states(model, batch))
-        logits = real.new_zeros(labels.numel(), real.shape[1]).index_copy(0, rows.index.to(real.device), real)
-        output = CausalLMOutputWithPast(logits=logits.unflatten(0, labels.shape))
+        logits = _logits(model, packed_states(model.base_model, model.config, batch))
+        output = CausalLMOutputWithPast(logits=rows.padded(logits))
     else:
-        output = stock(**inputs)
+        output = stock(model, **inputs)
     following = rows.labels.roll(-1, 1).to(labels.device)  # the first column, which rolls round, has none
-    sums = sums_from_logits(model.cfe_settings, [output.logits], following, None, None)
+    sums = sums_from_logits(model.cfe_settings, [output.logits], following)
     return type(output)(loss=per_token(sums, following, tokens)["loss"], **output)
+
+
+@torch.compiler.disable
+def _warn_if_it_cannot_learn_to_stop(model: Any, rows: Rows, ids: Tensor) -> None:
+    if (ends := model.config.eos_token_id) is not None and rows.ignores_an_end(ids, ends):
+        warn_once(
+            model,
+            "The labels leave out the end token, so the model does not learn to stop. "
+            "DataCollatorForLanguageModeling does that where the pad token is the end token: "
+            "use DataCollatorForSeq2Seq or DataCollatorWithFlattening",
+        )

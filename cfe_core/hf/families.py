@@ -1,4 +1,4 @@
-"""How the supported encoder-decoders differ."""
+"""How the encoder-decoders that run packed differ."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -53,12 +53,15 @@ def longest_sentence(model: Any) -> float:
     return float("inf") if family_of(model).counts_positions else model.config.max_position_embeddings
 
 
-def decoder_inputs(model: Any, labels: Tensor) -> Tensor:
-    """The stock model's shift of [batch, length] labels."""
-    pad = model.config.pad_token_id
-    ids = labels.masked_fill(labels == IGNORE, pad)
-    if family_of(model).starts_with_last_label:
-        start = ids.gather(1, (ids != pad).sum(1, keepdim=True).sub(1).clamp(min=0))
+def shifted(config: Any, labels: Tensor, starts_with_last_label: bool) -> Tensor:
+    """The decoder's inputs for [batch, length] labels, as the stock model shifts them."""
+    ids = labels.masked_fill(labels == IGNORE, config.pad_token_id)
+    if starts_with_last_label:
+        start = ids.gather(1, (ids != config.pad_token_id).sum(1, keepdim=True).sub(1).clamp(min=0))
+    elif getattr(config, "decoder_start_token_id", None) is None:
+        raise ValueError(
+            "the model's config has no decoder_start_token_id: set it, or give decoder_input_ids"
+        )
     else:
-        start = torch.full_like(ids[:, :1], model.config.decoder_start_token_id)
+        start = torch.full_like(ids[:, :1], config.decoder_start_token_id)
     return torch.cat([start, ids[:, :-1]], 1)

@@ -18,6 +18,7 @@ from cfe_core.ops.attention import Segments
 from cfe_core.ops.dropout import dropout
 from cfe_core.ops.norm import close_sublayer
 from cfe_core.ops.ones import ones_cross_attention
+from cfe_kernels import backend
 
 _ACTIVATIONS = {nn.ReLU: "relu", GELUActivation: "gelu", nn.SiLU: "silu", SiLUActivation: "silu"}
 
@@ -68,7 +69,7 @@ def packed_layer(
             mixed = _attend_as_printed(attention, plan.cross_attention, queries, keys_values, plan.first_pass)
         else:
             mixed = _attend(attention, plan.cross_attention, [queries, *keys_values])
-        constant = _ones_constant(attention, memory) if rows > len(mixed) else None
+        constant = ones_constant(attention.v_proj, attention.out_proj, memory) if rows > len(mixed) else None
         hidden, operand = close(attention.out_proj, mixed, rows, constant)
 
     hidden, operand = close(layer.fc2, _expand(layer, operand), 0 if plan.closing_norm is None else rows)
@@ -89,15 +90,21 @@ def _close(
     rows: int,
 ) -> tuple[Tensor, Tensor]:
     """The sublayer's last product, its dropout, the residual sum and the norm."""
-    if norm is not None and _is_plain_with_bias(norm, nn.LayerNorm):
+    small = _is_small(hidden)
+    if norm is not None and not small and _is_plain_with_bias(norm, nn.LayerNorm):
         update, bias = (F.linear(x, last.weight), last.bias) if is_plain(last) else (last(x), None)
         return close_sublayer(update, hidden, bias, constant, norm, p, pre_norm, rows)
     update = last(x)
     if constant is not None:
         update = torch.cat([update, constant.expand(len(hidden) - len(update), -1)])
-    total = hidden + dropout(update, p)
+    total = hidden + (F.dropout if small else dropout)(update, p)
     normed = total if norm is None else norm(total)
     return total if pre_norm else normed, normed[:rows]
+
+
+def _is_small(x: Tensor) -> bool:
+    """On the CPU, so few rows that calling a fused op, or joining weights, costs more than it saves."""
+    return not torch.compiler.is_compiling() and 4 * x.shape[0] < x.shape[1] and backend(x).on_host(x)
 
 
 def _is_plain_with_bias(module: Any, kind: type[nn.Module] = nn.Linear) -> bool:
@@ -106,6 +113,8 @@ def _is_plain_with_bias(module: Any, kind: type[nn.Module] = nn.Linear) -> bool:
 
 def _expand(layer: Any, x: Tensor) -> Tensor:
     kind, p = _ACTIVATIONS.get(type(layer.activation_fn)), layer.activation_dropout * layer.training
+    if _is_small(x):
+        return F.dropout(layer.activation_fn(layer.fc1(x)), p)
     if kind and _is_plain_with_bias(layer.fc1) and not is_intercepted(layer.activation_fn):
         return activated_linear(x, layer.fc1.weight, layer.fc1.bias, kind, p)
     return dropout(layer.activation_fn(layer.fc1(x)), p)
@@ -113,7 +122,7 @@ def _expand(layer: Any, x: Tensor) -> Tensor:
 
 def _project(x: Tensor, *projections: Any) -> list[Tensor]:
     """The projections of x, side by side from one product where all are plain."""
-    if not all(map(_is_plain_with_bias, projections)):
+    if _is_small(x) or not all(map(_is_plain_with_bias, projections)):
         return [linear(x) for linear in projections]
     weight = torch.cat([linear.weight for linear in projections])
     return [F.linear(x, weight, torch.cat([linear.bias for linear in projections]))]
@@ -135,8 +144,8 @@ def _attend_as_printed(
     return torch.cat([mixed, spread.flatten(1).to(mixed.dtype)])
 
 
-def _ones_constant(attention: Any, memory: Tensor) -> Tensor:
-    value, out = attention.v_proj, attention.out_proj
+def ones_constant(value: Any, out: Any, memory: Tensor) -> Tensor:
+    """What attention with these two projections gives over a memory of ones: [width]."""
     if is_plain(value) and is_plain(out):
         return ones_cross_attention(value.weight, value.bias, out.weight, out.bias)
-    return out(value(memory.new_ones(1, memory.shape[1])))[0]
+    return out(value(memory.new_ones(1, memory.shape[-1])))[0]

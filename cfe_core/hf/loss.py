@@ -9,8 +9,10 @@ from transformers.modeling_outputs import Seq2SeqLMOutput
 
 from cfe_core.hf.families import family_of
 from cfe_core.hf.plain import is_plain
-from cfe_core.ops.loss import cfe_hinge, cfe_loss, cross_entropy, linear_cross_entropy
+from cfe_core.ops.loss import CFELossOutput, cfe_loss, cfe_loss_of_logits, cross_entropy, linear_cross_entropy
 from cfe_core.packed import IGNORE, PackedPairs
+
+_CACHED = 1 << 20  # elements over which a pass costs less than a launch
 
 
 @dataclass
@@ -36,51 +38,81 @@ def _logits_bias(model: Any) -> Tensor | None:
     return model.final_logits_bias[0] if family_of(model).logits_bias else None
 
 
+def _logits(head: Any, bias: Tensor | None, states: Tensor) -> Tensor:
+    return head(states) if bias is None else head(states) + bias
+
+
 def logits_of(model: Any, states: Tensor) -> Tensor:
-    bias = _logits_bias(model)
-    return model.lm_head(states) if bias is None else model.lm_head(states) + bias
+    return _logits(model.lm_head, _logits_bias(model), states)
 
 
 def sums_from_states(
     model: Any, settings: LossSettings, states: Tensor, batch: PackedPairs
 ) -> dict[str, Tensor]:
     """The loss and its detached parts, each summed over the tokens."""
-    head, labels, bias = model.lm_head, batch.labels, _logits_bias(model)
-    passes = [states] if batch.teacher_nll is None else [*states.unflatten(0, (2, len(labels)))]
-    if not is_plain(head):
-        logits = [logits_of(model, x) for x in passes]
-        return sums_from_logits(settings, logits, labels, batch.teacher_nll, batch.groups)
+    targets = batch.labels, batch.teacher_nll, batch.groups
+    return head_sums(model.lm_head, _logits_bias(model), settings, states, *targets)
+
+
+def head_sums(
+    head: Any,
+    bias: Tensor | None,
+    settings: LossSettings,
+    states: Tensor,
+    labels: Tensor,
+    teacher_nll: Tensor | None = None,
+    groups: Tensor | None = None,
+) -> dict[str, Tensor]:
+    """The same for any head, and a bias that the model adds after it. CFE's two passes are stacked."""
+
+    def passes(x: Tensor) -> list[Tensor]:
+        return [x] if teacher_nll is None else [*x.unflatten(0, (2, len(labels)))]
+
+    if not is_plain(head) or _is_cheaper_unfused(head.weight, len(states)):
+        return sums_from_logits(settings, passes(_logits(head, bias, states)), labels, teacher_nll, groups)
     if head.bias is not None:
         bias = head.bias if bias is None else bias + head.bias
-    if batch.teacher_nll is None:
-        loss = linear_cross_entropy(states, head.weight, labels, bias=bias, **settings.smoothed())
-        return {"loss": loss, "mle": loss.detach()}
-    options: dict[str, Any] = settings.smoothed() | {
-        "bias": bias,
-        "margin": settings.margin,
-        "groups": batch.groups,
-    }
-    parts = cfe_loss(passes[0], passes[1], head.weight, labels, batch.teacher_nll, **options)._asdict()
-    return {"loss": parts.pop("total"), **parts}
+    if teacher_nll is None:
+        return _plain(linear_cross_entropy(states, head.weight, labels, bias=bias, **settings.smoothed()))
+    first, second = passes(states)
+    options = settings.smoothed() | {"bias": bias, "margin": settings.margin, "groups": groups}
+    return _contrastive(cfe_loss(first, second, head.weight, labels, teacher_nll, **options))
+
+
+def _is_cheaper_unfused(weight: Tensor, rows: int) -> bool:
+    """Fused, the weight's gradient is held twice. A few rows' logits and their gradient are smaller."""
+    return weight.requires_grad and weight.numel() - 2 * rows * len(weight) > _CACHED
 
 
 def sums_from_logits(
     settings: LossSettings,
     logits: list[Tensor],
     labels: Tensor,
-    teacher_nll: Tensor | None,
-    groups: Tensor | None,
+    teacher_nll: Tensor | None = None,
+    groups: Tensor | None = None,
 ) -> dict[str, Tensor]:
     """The same, from each pass's logits."""
-    mle = cross_entropy(logits[0], labels, **settings.smoothed())
     if teacher_nll is None:
-        return {"loss": mle, "mle": mle.detach()}
-    hinge = cfe_hinge(logits[1], labels, teacher_nll, margin=settings.margin, groups=groups, reduction="sum")
-    return {"loss": mle + hinge, "mle": mle.detach(), "hinge": hinge.detach()}
+        return _plain(cross_entropy(logits[0], labels, **settings.smoothed()))
+    options = settings.smoothed() | {"margin": settings.margin, "groups": groups}
+    return _contrastive(cfe_loss_of_logits(logits[0], logits[1], labels, teacher_nll, **options))
+
+
+def _plain(loss: Tensor) -> dict[str, Tensor]:
+    return {"loss": loss, "mle": loss.detach()}
+
+
+def _contrastive(result: CFELossOutput) -> dict[str, Tensor]:
+    parts = result._asdict()
+    return {"loss": parts.pop("total"), **parts}
+
+
+def divisor(labels: Tensor, tokens: Tensor | int | None) -> Tensor | int:
+    """`tokens`, which a trainer counts over ranks and accumulated batches, or else the labels. Never 0."""
+    tokens = (labels != IGNORE).sum() if tokens is None else tokens
+    return tokens.to(labels.device).reshape(()).clamp(min=1) if torch.is_tensor(tokens) else max(tokens, 1)
 
 
 def per_token(sums: dict[str, Tensor], labels: Tensor, tokens: Tensor | int | None) -> dict[str, Tensor]:
-    """Divides by `tokens`, which a trainer counts over ranks and accumulated batches, or by the labels."""
-    tokens = (labels != IGNORE).sum() if tokens is None else tokens
-    divisor = tokens.to(labels.device).reshape(()).clamp(min=1) if torch.is_tensor(tokens) else max(tokens, 1)
-    return {name: value if name == "open_share" else value / divisor for name, value in sums.items()}
+    count = divisor(labels, tokens)
+    return {name: value if name == "open_share" else value / count for name, value in sums.items()}

@@ -1,24 +1,22 @@
 """`patch`: gives one model, and some of its parts, subclasses whose forwards can run packed."""
 
-import functools
-import inspect
-import warnings
-from types import ModuleType
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from cfe_core.hf import causal, translator
+from cfe_core.hf.forward import (
+    brings_a_head,
+    check_smoothing_applies,
+    leads_to_ours,
+    model_methods,
+    wrapped_by,
+)
+from cfe_core.hf.kinds import find
 from cfe_core.hf.loss import LossSettings
-from cfe_core.hf.subclasses import Patched, has_stock_forward, swap_class
-from cfe_core.ops.checks import check_finite, check_smoothing, check_tensor
+from cfe_core.hf.subclasses import Patched, has_stock_forward, restore_class, swap_class
+from cfe_core.ops.checks import check_finite, check_smoothing
 
 Model = TypeVar("Model", bound=nn.Module)
-
-# Each kind of model says which parts are patched, with which methods, and what a labelled call does.
-_KINDS = {name: kind for kind in (translator, causal) for name in kind.ARCHITECTURES}
-_CFE_INPUTS = ("teacher_nll", "groups")
 
 
 def patch(
@@ -33,90 +31,52 @@ def patch(
     """
     check_smoothing(label_smoothing, smoothing)
     check_finite("margin", margin)
-    inner, kind = _find(model)
-    if kind is causal:
-        causal.check_config(inner.config)
-    unpatched = [module for module in (inner, *kind.parts(inner)) if not isinstance(module, Patched)]
-    for module in unpatched:
-        if "forward" in vars(module) or not has_stock_forward(module):
-            raise ValueError(
-                f"{type(module).__name__} has a forward of its own, which the packed path would go "
-                "around: patch a stock model, before anything wraps it"
-            )
-    for module in unpatched:
-        swap_class(module, _model_methods if module is inner else kind.part_methods)
+    inner, kind = find(model)
+    kind.check_config(inner.config)
+    check_smoothing_applies(inner.forward, label_smoothing)
+    parts = [(inner, model_methods), *kind.parts(inner)]
+    unpatched = [(module, methods) for module, methods in parts if not isinstance(module, Patched)]
+    for module, _ in unpatched:
+        _check_reachable(module)
+    for module, methods in unpatched:
+        if _is_class_forward(module):
+            vars(module).pop("forward", None)  # as Accelerate leaves it, on taking its wrapper off
+        swap_class(module, methods)
     inner.cfe_settings = LossSettings(label_smoothing, smoothing, margin)
     return model
 
 
-def _kind_of(model_class: type) -> ModuleType | None:
-    return next((_KINDS[base.__name__] for base in model_class.__mro__ if base.__name__ in _KINDS), None)
-
-
-def _find(model: nn.Module) -> tuple[Any, ModuleType]:
+def unpatch(model: Model) -> Model:
+    """Undoes `patch` and `require_scores`, and returns the model. A stock model stays as it is."""
     for module in model.modules():
-        if kind := _kind_of(type(module)):
-            return module, kind
-    raise TypeError(f"patch supports {', '.join(_KINDS)}; got {type(model).__name__}")
+        restore_class(module)
+        for name in ("cfe_settings", "cfe_requires_scores", "_cfe_warnings"):
+            vars(module).pop(name, None)
+    return model
 
 
-def _model_methods(stock: Any) -> dict[str, Any]:
-    *named, rest = inspect.signature(stock.forward).parameters.values()
-    positional, kind = [parameter.name for parameter in named[1:]], _kind_of(stock)
+def fast_paths(model: nn.Module) -> tuple[str, ...]:
+    """What a training step of this model gains, as it is now. An unpatched model has none of these.
 
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return _forward(self, kind, stock.forward, **dict(zip(positional, args, strict=False)), **kwargs)
-
-    @functools.wraps(stock.generate)
-    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return stock.generate(self, *args, **{k: v for k, v in kwargs.items() if k not in _CFE_INPUTS})
-
-    # Trainers read the signature to decide which columns of a data set to keep.
-    names = _CFE_INPUTS if kind is translator else ()
-    extra = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in names]
-    forward.__signature__ = inspect.Signature([*named, *extra, rest])  # type: ignore[attr-defined]
-    return {"forward": forward, "generate": generate}
+    "no padding"          padding is dropped before the first layer
+    "packed attention"    our attention kernels
+    "fused layers"        our kernels for residual, dropout and norm, and for the activation
+    "fused loss"          the output layer and the loss as one op
+    "all-ones shortcut"   CFE's second pass reads a constant in place of cross-attention
+    """
+    inner, _ = find(model)
+    return inner.cfe_fast_paths() if isinstance(inner, Patched) else ()
 
 
-def _forward(
-    model: Any,
-    kind: Any,
-    stock_forward: Any,
-    labels: Tensor | None = None,
-    teacher_nll: Tensor | None = None,
-    groups: Tensor | None = None,
-    packed: Any = None,
-    num_items_in_batch: Tensor | int | None = None,
-    **inputs: Any,
-) -> Any:
-    if groups is not None and teacher_nll is None:
-        raise ValueError("groups came without teacher_nll: something on the way dropped the teacher's scores")
-    if labels is None and packed is None:
-        _check_unlabelled(model, teacher_nll)
-        return stock_forward(model, **inputs)
-
-    if not hasattr(model, "cfe_settings") or not all(isinstance(x, Patched) for x in kind.parts(model)):
-        raise ValueError("this model, or one of its layers, was made after patch was called: patch it again")
-    return_dict = inputs.pop("return_dict", None)
-    if packed is not None:
-        output = kind.packed_forward(model, packed, num_items_in_batch, **inputs)
-    else:
-        check_tensor("labels", labels, integer=True)
-        if labels is None or labels.dim() != 2:
-            raise ValueError("labels must be [batch, length]")
-        stock = functools.partial(stock_forward, model, return_dict=True)
-        output = kind.labelled_forward(model, stock, inputs, labels, teacher_nll, groups, num_items_in_batch)
-    if model.config.return_dict if return_dict is None else return_dict:
-        return output
-    return (output.loss,) if output.logits is None else output.to_tuple()
+def _is_class_forward(module: Any) -> bool:
+    return getattr(module.forward, "__func__", None) in wrapped_by(type(module).forward)
 
 
-def _check_unlabelled(model: Any, teacher_nll: Tensor | None) -> None:
-    advice = (
-        "If a Trainer removed the labels, move its label_smoothing_factor into patch(label_smoothing=...)"
-    )
-    if teacher_nll is not None:
-        raise ValueError(f"teacher_nll came without labels, so there is no CFE loss. {advice}")
-    if model.training and torch.is_grad_enabled() and not getattr(model, "_cfe_warned", False):
-        model._cfe_warned = True
-        warnings.warn(f"A patched model is training without labels, at stock speed. {advice}", stacklevel=5)
+def _check_reachable(module: Any) -> None:
+    reaches_us = _is_class_forward(module) or leads_to_ours(module.forward) or brings_a_head(module.forward)
+    if not (reaches_us and has_stock_forward(module)):
+        raise ValueError(
+            f"{type(module).__name__} has a forward of its own, which the packed path would go around: "
+            "patch a stock model, before anything wraps it. If mixed precision has, call "
+            "accelerator.unwrap_model(model, keep_fp32_wrapper=False) first"
+        )

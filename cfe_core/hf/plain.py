@@ -1,7 +1,12 @@
 """Whether a module may be gone around, by reading its weights instead of calling it."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
+
+from cfe_core.hf.subclasses import has_stock_forward
 
 
 def is_intercepted(module: nn.Module) -> bool:
@@ -25,3 +30,24 @@ def is_plain(module: nn.Module, kind: type[nn.Module] = nn.Linear) -> bool:
         and type(module.weight) in (nn.Parameter, torch.Tensor)
         and not is_intercepted(module)
     )
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """A linear layer that would be plain, if its weight were whole."""
+    return type(module) is nn.Linear and isinstance(module.weight, DTensor) and not is_intercepted(module)
+
+
+def is_fusable(head: nn.Module) -> bool:
+    """As seen from outside a step: FSDP2 makes the weights of the model's own unit whole only within it."""
+    return is_plain(head) or is_sharded(head)
+
+
+def refuse_intercepted(model: nn.Module, skipped: Iterable[nn.Module]) -> None:
+    """Raises unless these modules of the model can be left uncalled."""
+    for module in skipped:
+        if is_intercepted(module) or not has_stock_forward(module):
+            name = next(name for name, candidate in model.named_modules() if candidate is module)
+            raise ValueError(
+                f"{name} has a hook or a forward of its own, which the packed path would go around: "
+                "move it to a layer or to a projection"
+            )

@@ -5,6 +5,7 @@ A subclass, unlike a replaced method, follows the module into copies and replica
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +29,26 @@ def has_stock_forward(module: nn.Module) -> bool:
 
 def swap_class(module: Any, methods: Methods) -> None:
     module.__class__ = _subclass(module.__class__, methods)
+
+
+def restore_class(module: Any) -> None:
+    if isinstance(module, Patched):
+        module.__class__ = _without_patch(type(module))
+
+
+def _without_patch(cls: Any) -> Any:
+    if not issubclass(cls, Patched):
+        return cls
+    if "_recipe" in vars(cls):
+        return cls._recipe[0]
+    # FSDP2 has given the module a subclass of ours.
+    return type(cls.__name__, tuple(map(_without_patch, cls.__bases__)), dict(vars(cls)))
+
+
+def by_name(method: Callable[..., Any]) -> Callable[[tuple[Any, ...]], dict[str, Any]]:
+    """A function that names the method's positional arguments."""
+    names = list(inspect.signature(method).parameters)[1:]
+    return lambda args: dict(zip(names, args, strict=False))
 
 
 def _blank(*recipe: Any) -> object:

@@ -14,17 +14,43 @@ _RECORDING = ("output_attentions", "output_hidden_states")  # which the config m
 _WITHOUT_EFFECT = ("use_cache", "return_dict")
 
 
-def packable(model: Any, inputs: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
-    """The inputs with these names. Any other that would have an effect is refused."""
+def unpackable(model: Any, inputs: dict[str, Any], names: tuple[str, ...]) -> str | None:
+    """The first input without one of these names that would have an effect."""
     for name, value in ({name: getattr(model.config, name) for name in _RECORDING} | inputs).items():
         unset = value is None or (isinstance(value, int) and not value)
         if not unset and name not in (*names, *_WITHOUT_EFFECT):
-            raise ValueError(
-                f"a patched model's packed step cannot take {name}: leave it out, or call eval()"
-            )
+            return name
+    return None
+
+
+def packable(model: Any, inputs: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    """The inputs with these names. Any other that would have an effect is refused."""
+    if name := unpackable(model, inputs, names):
+        raise ValueError(f"a patched model's training step cannot take {name}: leave it out, or call eval()")
     return {name: inputs.get(name) for name in names}
 
 
+def check_pairs(
+    input_ids: Tensor,
+    decoder_input_ids: Tensor,
+    labels: Tensor,
+    teacher_nll: Tensor | None,
+    groups: Tensor | None,
+) -> None:
+    check_tensor("input_ids", input_ids, integer=True)
+    if input_ids.dim() != 2 or len(input_ids) != len(labels):
+        raise ValueError(
+            f"input_ids and labels must be [batch, length]; "
+            f"got {list(input_ids.shape)} and {list(labels.shape)}"
+        )
+    check_tensor("decoder_input_ids", decoder_input_ids, labels.shape, integer=True)
+    if teacher_nll is not None:
+        check_tensor("teacher_nll", teacher_nll, labels.shape, labels.device)
+    if groups is not None:
+        check_tensor("groups", groups, labels.shape, labels.device, integer=True)
+
+
+@torch.compiler.disable  # the host's work: the compiler would break its graph at every line
 def unpad(
     model: Any,
     input_ids: Tensor,
@@ -36,13 +62,7 @@ def unpad(
     groups: Tensor | None = None,
 ) -> PackedPairs:
     """Drops the masked source tokens, and the decoder inputs that no label depends on."""
-    check_tensor("input_ids", input_ids, integer=True)
-    if input_ids.dim() != 2 or len(input_ids) != len(labels):
-        raise ValueError(
-            f"input_ids and labels must be [batch, length]; "
-            f"got {list(input_ids.shape)} and {list(labels.shape)}"
-        )
-    check_tensor("decoder_input_ids", decoder_input_ids, labels.shape, integer=True)
+    check_pairs(input_ids, decoder_input_ids, labels, teacher_nll, groups)
     # The host decides what stays. These copies are the step's only waits for the device.
     source_kept = host_mask("attention_mask", attention_mask, input_ids)
     visible = host_mask("decoder_attention_mask", decoder_attention_mask, labels)
@@ -59,10 +79,8 @@ def unpad(
     source, _ = _pack(model, input_ids, source_kept)
     decoder, index = _pack(model, decoder_input_ids, decoder_kept)
     if teacher_nll is not None:
-        check_tensor("teacher_nll", teacher_nll, labels.shape, labels.device)
         teacher_nll = teacher_nll.take(index)
     if groups is not None:
-        check_tensor("groups", groups, labels.shape, labels.device, integer=True)
         groups = number_runs(groups, labels != IGNORE)[index]
     lengths = torch.stack([source_kept.sum(1), decoder_kept.sum(1)])
     longest = source.span, decoder.span

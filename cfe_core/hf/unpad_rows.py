@@ -26,12 +26,30 @@ class Rows(NamedTuple):
     labels: Tensor  # [batch, length], without those that start a segment
     is_packed: bool  # some row holds several segments
 
+    @torch.compiler.disable
     def packed(self, input_ids: Tensor, dtype: torch.dtype) -> PackedRows:
         check_tensor("input_ids", input_ids, self.labels.shape, integer=True)
         ids, labels = input_ids.take(self.index.to(input_ids.device, non_blocking=True)), self.labels
         return PackedRows.of(ids, labels.take(self.index), self.lengths, ids.device, self.positions, dtype)
 
+    def padded(self, values: Tensor) -> Tensor:
+        """[tokens, width] values as [batch, length, width], with zeros at the padding."""
+        if len(values) < self.labels.numel():
+            zeros = values.new_zeros(self.labels.numel(), values.shape[1])
+            values = zeros.index_copy(0, self.index.to(values.device, non_blocking=True), values)
+        return values.unflatten(0, self.labels.shape)
 
+    def ignores_an_end(self, input_ids: Tensor, ends: int | list[int]) -> bool:
+        """Whether some segment's labels run up to its end token, and leave that out."""
+        last, labels = self.index[self.lengths.cumsum(0) - 1][self.lengths > 1], self.labels.flatten()
+        last = last[(labels[last] == IGNORE) & (labels[last - 1] != IGNORE)]
+        if not len(last):
+            return False
+        is_end = torch.isin(input_ids.cpu().flatten(), torch.tensor(ends))
+        return bool((is_end[last] & ~is_end[last - 1]).any())
+
+
+@torch.compiler.disable  # the host's work: the compiler would break its graph at every line
 def unpad_rows(
     labels: Tensor,
     attention_mask: Tensor | None,

@@ -26,6 +26,7 @@ class Segments(NamedTuple):
     layout: list[Tensor]  # what the back end derives from the offsets
     longest: tuple[int, int]  # of the queries and of the keys; any upper bound
     causal: bool
+    alone: bool = False  # on the CPU, one segment with all of the rows, and a mask that SDPA has
 
     @staticmethod
     def of(
@@ -36,11 +37,16 @@ class Segments(NamedTuple):
         like: Tensor,
     ) -> "Segments":
         """For the device and the back end of `like`. Offsets on the CPU never make a device wait."""
-        layout = backend(like).attention_layout(offsets, rows, longest, causal, like.device)
-        return Segments(layout, longest, causal)
+        kernels = backend(like)
+        layout = kernels.attention_layout(offsets, rows, longest, causal, like.device)
+        alone = kernels.on_host(like) and min(rows) > 0 and (rows[0] == rows[1] or not causal)
+        alone = alone and all(len(x) == 2 and x[1] == n for x, n in zip(offsets, rows, strict=True))
+        return Segments(layout, longest, causal, alone)
 
     def attend(self, projections: Sequence[Tensor], heads: int, dropout_p: float, scale: float) -> Tensor:
         """`varlen_attention` on arguments that are known to fit, perhaps joined as in `AttentionCall`."""
+        if self.alone and not dropout_p and scale > 0:
+            return _attend_alone(projections, heads, self.causal, scale)
         return _attend(projections, self, False, heads, dropout_p, scale)
 
 
@@ -90,6 +96,16 @@ def varlen_attention(
     else:
         segments = Segments.of(offsets, (len(q), len(k)), longest, bool(causal), q)
     return _attend((q, k, v), segments, traced, q.shape[1], dropout_p, scale)
+
+
+def _attend_alone(projections: Sequence[Tensor], heads: int, causal: bool, scale: float) -> Tensor:
+    """With nothing to keep apart, SDPA's kernel is done before ours has gathered its rows."""
+    dtype = product_dtype(**dict(zip("qkv", projections, strict=False)))
+    call = AttentionCall([x.to(dtype) for x in projections], [], None, heads, 0, 0, causal, scale, 0.0)
+    qkv = call.split(call.projections)
+    batch = ((x if x.stride(2) == 1 else x.contiguous()).transpose(0, 1)[None] for x in qkv)
+    mixed = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*batch, 0.0, causal, scale=scale)[0]
+    return mixed.squeeze(0).transpose(0, 1)
 
 
 def _attend(

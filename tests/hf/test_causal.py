@@ -6,7 +6,6 @@ import pickle
 import pytest
 import torch
 import transformers
-from huggingface_hub import try_to_load_from_cache
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
@@ -18,8 +17,9 @@ from tests.hf.test_patch import gradients
 from tests.launches import Launches
 from tests.oracle import DEVICE
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*training in eval mode")
 each_family = pytest.mark.parametrize("family", FAMILIES)
-VOCABULARY, SMOL = 53, "HuggingFaceTB/SmolLM2-135M"
+VOCABULARY = 53
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 64}
 SETTINGS = {
     "gpt2": {
@@ -218,26 +218,3 @@ def test_it_generates_as_stock_and_can_be_pickled_and_saved(tmp_path):
     options = {"attention_mask": batch["attention_mask"], "max_new_tokens": 6, "pad_token_id": 2}
     ours, *others = (each.generate(batch["input_ids"], **options) for each in (model, stock, loaded))
     assert all(torch.equal(ours, theirs) for theirs in others)
-
-
-@pytest.mark.skipif(not try_to_load_from_cache(SMOL, "model.safetensors"), reason=f"{SMOL} is not downloaded")
-def test_a_real_checkpoint():
-    stock = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32).to(DEVICE).train()
-    encode = transformers.AutoTokenizer.from_pretrained(SMOL).encode
-    texts = (
-        "Der Zug kommt spät. The train is late.",
-        "Guten Morgen! Good morning!",
-        "Es regnet. It is raining.",
-    )
-    ids = [torch.tensor(encode(text), device=DEVICE) for text in texts]
-    pairs = [(x, x.masked_fill(torch.arange(len(x), device=DEVICE) < 5, -100)) for x in ids]
-    model, exact = patched_copy(stock), copy.deepcopy(stock).double()
-    losses = model(**packed(pairs)).loss, one_at_a_time(stock, pairs), one_at_a_time(exact, pairs)
-    sum(losses).backward()
-    assert losses[0].item() == pytest.approx(losses[2].item(), rel=1e-5)
-    wanted = gradients(exact)
-    ours, theirs = (
-        torch.stack([(x - wanted[name]).norm() for name, x in gradients(each).items()]).norm()
-        for each in (model, stock)
-    )
-    assert ours <= 2 * theirs

@@ -21,6 +21,7 @@ FAMILIES = {
     "mbart": (transformers.MBartConfig, transformers.MBartForConditionalGeneration),
     "m2m_100": (transformers.M2M100Config, transformers.M2M100ForConditionalGeneration),
 }
+pytestmark = pytest.mark.filterwarnings("ignore:.*training in eval mode")
 each_family = pytest.mark.parametrize("family", FAMILIES)
 PAD, WIDTH, VOCABULARY = 1, 32, 53
 

@@ -1,0 +1,77 @@
+"""Carries a teacher's scores from a data set to a patched model, and sees that they arrive."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from cfe_core.hf import causal
+from cfe_core.hf.kinds import find
+from cfe_core.hf.subclasses import Patched
+
+# Each column's type, and its padding: a score of +inf is in no hinge.
+_COLUMNS = {"teacher_nll": (torch.float32, math.inf), "groups": (torch.int64, -1)}
+
+
+def require_scores(model: nn.Module, required: bool = True) -> None:
+    """Says that the model trains with CFE. `CFECollator` calls this; with another collator, call it yourself.
+
+    A training batch without `teacher_nll` is then an error, wherever the scores were lost, and any `Trainer`
+    built from now on logs the parts of the loss.
+    """
+    from cfe_core.hf.trainer_log import join_every_trainer  # imports the Trainer, which takes seconds
+
+    inner, kind = find(model)
+    if kind is causal:
+        raise ValueError(f"CFE needs an encoder-decoder; {type(inner).__name__} is causal")
+    inner.cfe_requires_scores = required
+    join_every_trainer()
+
+
+class CFECollator:
+    """`DataCollatorForSeq2Seq`, with its `options`, that pads `teacher_nll` and `groups` like the labels.
+
+    It calls `require_scores(model)`. Validation data needs no scores.
+    """
+
+    def __init__(self, tokenizer: Any, model: nn.Module, **options: Any) -> None:
+        from transformers import DataCollatorForSeq2Seq
+
+        require_scores(model)
+        self.tokenizer, self._model = tokenizer, find(model)[0]
+        # Without the model: a patched one shifts the labels itself, and FSMT's own shift overwrites them.
+        self._collate = DataCollatorForSeq2Seq(tokenizer, **options)
+
+    def __call__(self, examples: Sequence[Mapping[str, Any]]) -> Any:
+        if not isinstance(self._model, Patched):
+            raise ValueError(
+                "CFECollator's model is not patched, and would ignore the teacher's scores: "
+                "call cfe_core.hf.patch(model)"
+            )
+        if "input_ids" not in examples[0]:
+            raise ValueError(
+                "the examples came without input_ids: if a wrapper, such as torch.compile's, hides the "
+                "model's signature from the Trainer, set remove_unused_columns=False"
+            )
+        batch = self._collate([{k: v for k, v in x.items() if k not in _COLUMNS} for x in examples])
+        for name in _COLUMNS:
+            if any(example.get(name) is not None for example in examples):
+                batch[name] = self._padded(name, examples, batch["labels"])
+        return batch
+
+    def _padded(self, name: str, examples: Sequence[Mapping[str, Any]], labels: Tensor | None) -> Tensor:
+        if labels is None:
+            raise ValueError(f"the examples have {name} and no labels")
+        for example in examples:
+            if (values := example.get(name)) is None or len(values) != len(example["labels"]):
+                raise ValueError(
+                    f"{name} must have a value for each of an example's {len(example['labels'])} labels; got "
+                    f"{'none' if values is None else len(values)}: add the scores last, to every example"
+                )
+        dtype, padding = _COLUMNS[name]
+        rows = [torch.as_tensor(example[name], dtype=dtype) for example in examples]
+        full = torch.empty(labels.shape[1], dtype=dtype)  # the labels may be padded past the longest
+        return pad_sequence([*rows, full], True, padding, self.tokenizer.padding_side)[:-1]

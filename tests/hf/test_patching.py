@@ -1,0 +1,190 @@
+"""Undoing a patch, what a patched model says of itself, and the smallest steps."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import transformers
+from peft import LoraConfig, get_peft_model
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+import cfe_core as cfe
+from tests import oracle
+from tests.hf import test_causal, test_padded, test_patch
+from tests.hf.calls import ATTENTION, LOSS, NORM, kernel_calls
+from tests.hf.test_causal import packed, padded, pairs_of
+from tests.hf.test_patch import assert_same, gradients, make_batch, patch
+
+BUILDERS = {"marian": test_patch.build, "t5": test_padded.build, "llama": test_causal.build}
+ONE_LAYER = {
+    "marian": {"encoder_layers": 1, "decoder_layers": 1},
+    "t5": {"layers": 1},
+    "llama": {"num_hidden_layers": 1},
+}
+each_kind = pytest.mark.parametrize("family", BUILDERS)
+on_the_host = pytest.mark.skipif(not oracle.ON_HOST, reason="a GPU fuses steps of any size")
+
+
+def batch_for(family):
+    if family == "llama":
+        return padded(pairs_of([5, 9]))
+    return {name: x for name, x in make_batch().items() if name != "teacher_nll"}
+
+
+@each_kind
+def test_unpatch_leaves_a_stock_model(family):
+    stock, batch = BUILDERS[family](family), batch_for(family)
+    model = patch(copy.deepcopy(stock))
+    model(**batch)
+    assert cfe.hf.unpatch(model) is model
+    for ours, theirs in zip(model.modules(), stock.modules(), strict=True):
+        assert type(ours) is type(theirs)
+        assert vars(ours).keys() == vars(theirs).keys()
+    assert torch.equal(model(**batch).loss, stock(**batch).loss)
+    assert cfe.hf.fast_paths(cfe.hf.unpatch(model)) == ()
+    assert patch(model)(**batch).logits is None
+
+
+def test_a_model_says_which_fast_paths_it_has():
+    def paths(family, wrap=lambda model: model, build=test_causal.build):
+        return set(cfe.hf.fast_paths(wrap(cfe.hf.patch(BUILDERS.get(family, build)(family)))))
+
+    def with_an_adapter_on_the_head(model):
+        return get_peft_model(model, LoraConfig(r=2, target_modules=["lm_head"]))
+
+    rows, cfe_paths = {"no padding", "packed attention"}, {"fused loss", "all-ones shortcut"}
+    assert paths("marian") == rows | cfe_paths | {"fused layers"}
+    assert paths("t5") == paths("fsmt", build=test_padded.build) == cfe_paths
+    assert paths("llama") == rows | {"fused loss"}
+    assert paths("gemma2") == paths("llama", with_an_adapter_on_the_head) == rows  # the first caps its logits
+    assert "fast paths: fused loss, all-ones shortcut" in repr(patch(test_padded.build("t5")))
+
+
+def test_layers_may_be_wrapped_before_or_after():
+    stock = test_patch.build("mbart")
+    model = copy.deepcopy(stock)
+    encoder, decoder = model.model.encoder.layers, model.model.decoder.layers
+    encoder[0] = checkpoint_wrapper(encoder[0])
+    patch(model)
+    decoder[1] = checkpoint_wrapper(decoder[1])
+    batch = make_batch()
+    (model(**batch).loss + test_patch.stock_loss(stock, **batch)).backward()
+    torch.testing.assert_close(*([*gradients(each).values()] for each in (model, stock)))
+
+
+def test_training_in_eval_mode_warns_once_and_evaluating_does_not():
+    model, batch = patch(test_patch.build("marian")).eval(), make_batch()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        losses = [model(**batch).loss for _ in range(2)]
+        assert not caught
+        sum(losses).backward()
+    assert ["call model.train()" in str(warning.message) for warning in caught] == [True]
+
+
+def test_the_parts_of_the_loss_are_the_same_from_a_head_that_must_be_called():
+    model, batch = patch(test_patch.build("marian")), make_batch()
+    fused = dict(model(**batch))
+    model.lm_head.register_forward_hook(lambda *_: None)
+    assert fused.keys() == {"loss", "mle", "hinge", "fluency_nll", "open_share"}
+    torch.testing.assert_close(dict(model(**batch)), fused)
+
+
+@on_the_host
+@pytest.mark.parametrize("family", ["marian", "mbart"])
+@pytest.mark.parametrize("scored", [False, True])
+def test_one_short_sentence_takes_no_fused_op_and_gets_the_same_dense_gradients(family, scored):
+    stock = test_patch.build(family, vocab_size=60_000).float()
+    batch = {name: x[3:, :3] for name, x in make_batch().items() if scored or name != "teacher_nll"}
+    with kernel_calls() as calls:
+        assert_same(stock, model := patch(copy.deepcopy(stock)), batch)
+    assert calls == ({ATTENTION: 2} if scored else {})  # which keeps the two passes apart
+    assert not any(x.is_sparse for x in gradients(model).values())
+
+
+@pytest.mark.parametrize("family", ["marian", "t5", "gemma"])
+def test_a_tied_embedding_gets_a_dense_gradient_for_which_the_cpu_fills_no_table(family):
+    model = cfe.hf.patch(BUILDERS.get(family, test_causal.build)(family))
+    with torch.profiler.profile() as profile:
+        model(**batch_for("llama" if family == "gemma" else family)).loss.backward()
+    assert model.lm_head.weight is model.get_input_embeddings().weight
+    assert not model.lm_head.weight.grad.is_sparse
+    assert (
+        any(event.name == "aten::embedding_sparse_backward" for event in profile.events()) == oracle.ON_HOST
+    )
+
+
+@on_the_host
+def test_one_segment_takes_sdpas_kernel():
+    pairs = pairs_of([9])
+    with kernel_calls() as calls:
+        test_causal.assert_equals_one_at_a_time(test_causal.build("llama"), pairs, packed(pairs))
+    assert calls == {LOSS: 1}
+
+
+@each_kind
+def test_a_compiled_model_is_right_and_stops_compiling_for_new_lengths(family):
+    stock, graphs, counts = BUILDERS[family](family, **ONE_LAYER[family]).float(), [], []
+    torch.compiler.reset()
+    model = cfe.hf.patch(copy.deepcopy(stock))
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=True)
+    for lengths in ([21, 5, 9], [7, 19, 4], [6, 18, 12]):
+        batch = padded(pairs_of(lengths))
+        with kernel_calls() as calls:
+            (ours := compiled(**batch).loss).backward()
+        torch.testing.assert_close(ours, stock(**batch).loss)
+        counts.append(len(graphs))
+    assert (
+        calls.keys() == {"marian": {ATTENTION, NORM, LOSS}, "t5": {LOSS}, "llama": {ATTENTION, LOSS}}[family]
+    )
+    traced = {str(node.target) for graph in graphs for node in graph.graph.nodes}
+    assert {"cfe.summed_losses.default", *["cfe.attention.default"] * (family != "t5")} <= traced
+    assert counts[0] == counts[2]
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("collate", [packed, padded])
+def test_the_backbone_packs_for_a_trainer_that_calls_it(family, collate):
+    stock, pairs = test_causal.build(family), pairs_of([5, 9, 3])
+    batch = {name: x for name, x in collate(pairs).items() if name != "labels"}
+    kept = batch.get("attention_mask", torch.ones_like(batch["input_ids"])) == 1
+    with kernel_calls() as calls:
+        states = cfe.hf.patch(copy.deepcopy(stock)).base_model(**batch, use_cache=False).last_hidden_state
+        states.sum().backward()
+    assert calls == {ATTENTION: 2}
+    expected = torch.cat([stock.base_model(ids[None]).last_hidden_state[0] for ids, _ in pairs])
+    torch.testing.assert_close(states[kept], expected)
+    assert not states[~kept].any()
+
+
+def test_without_labels_the_model_is_stock_at_the_padding_too_and_so_is_a_backbone_asked_for_more():
+    stock, batch = test_causal.build("llama"), padded(pairs_of([5, 9])) | {"labels": None, "use_cache": False}
+    model = cfe.hf.patch(copy.deepcopy(stock))
+    with pytest.warns(UserWarning, match="training without labels"):
+        assert torch.equal(model(**batch).logits, stock(**batch).logits)
+    with pytest.warns(UserWarning, match="at stock speed, for its output_hidden_states"):
+        ours, theirs = (each.model(**batch, output_hidden_states=True) for each in (model, stock))
+    torch.testing.assert_close(ours.hidden_states, theirs.hidden_states, rtol=0, atol=0)
+
+
+def test_context_parallelism_is_refused():
+    hooks = pytest.importorskip("accelerate.big_modeling")
+    model = cfe.hf.patch(test_causal.build("llama"))
+    hooks._attach_context_parallel_hooks(model)
+    with pytest.raises(ValueError, match="as context parallelism does"):
+        model.model(padded(pairs_of([5, 9]))["input_ids"], use_cache=False)
+
+
+def test_where_padding_is_the_end_token_the_end_is_learnt_or_a_warning_says_that_it_is_not():
+    tokenizer = transformers.BartTokenizer(
+        vocab={"<s>": 0, "<pad>": 1, "</s>": 2}, merges=[], pad_token="</s>"
+    )
+    stock, rows = test_causal.build("llama", pad_token_id=2), [[5, 6, 7, 2], [8, 9, 2]]
+    pairs, model = [(torch.tensor(x, device=oracle.DEVICE),) * 2 for x in rows], patch(copy.deepcopy(stock))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        test_causal.assert_equals_one_at_a_time(stock, pairs, padded(pairs), model)
+    masking = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+    with pytest.warns(UserWarning, match="does not learn to stop"):
+        model(**masking([{"input_ids": x} for x in rows]).to(oracle.DEVICE))
