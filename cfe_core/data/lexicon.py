@@ -56,6 +56,8 @@ class Lexicon:
         self._opens_word[[index for piece, index in pieces.items() if piece[:1] == space]] = space in "▁Ġ"
         added = splitter.tokenizer.added_tokens_decoder
         self._added = {index for index, token in added.items() if not token.special}
+        line, *loose = splitter.ids(["a a", " a a", "a a ", "a  a", "   a   a   "])
+        self._ignores_extra_spaces = not self._added and all(row == line for row in loose)
         self._numbers: defaultdict[str, int] = defaultdict(count().__next__)  # a word's row in `_ids`
         self._ids, self._bytes = Sentences.of([]), 0
 
@@ -67,9 +69,12 @@ class Lexicon:
         if self.lead:
             for first in edges[:-1].tolist():
                 words[first] = " " + words[first]  # a key that no later word has
-        spelt = self._look_up(words)
-        lines = Sentences(spelt.tokens, spelt.offsets[edges])
-        unusual = np.flatnonzero(np.minimum.reduceat(spelt.lengths, edges[:-1]) == 0)
+        numbers = self._look_up(words)
+        spelt = self._ids.take(numbers)
+        lines, unspelt = Sentences(spelt.tokens, spelt.offsets[edges]), spelt.lengths == 0
+        if self._ignores_extra_spaces:  # each leaves an empty word
+            unspelt &= numbers != self._numbers.get("", -1)
+        unusual = np.flatnonzero(np.logical_or.reduceat(unspelt, edges[:-1]) | (lines.lengths == 0))
         if len(unusual) == 0:
             return lines
         whole = Sentences.of(self._splitter.ids([texts[index] for index in unusual.tolist()]))
@@ -77,15 +82,15 @@ class Lexicon:
         order[unusual] = len(texts) + np.arange(len(unusual))
         return (lines + whole).take(order)
 
-    def _look_up(self, words: list[str]) -> Sentences:
-        """Each word's ids: none for an unusual one."""
+    def _look_up(self, words: list[str]) -> np.ndarray:
+        """Each word's row in `_ids`, which is empty for an unusual one."""
         if self._bytes > MEMORY:
             self._forget()
         numbers = np.fromiter(map(self._numbers.__getitem__, words), np.int64, len(words))
         if new := list(islice(reversed(self._numbers), len(self._numbers) - len(self._ids)))[::-1]:
             self._ids += self._spell(new)
             self._bytes += sum(map(len, new)) + _BYTES_A_WORD * len(new)
-        return self._ids.take(numbers)
+        return numbers
 
     def _spell(self, keys: list[str]) -> Sentences:
         usual = [place for place, key in enumerate(keys) if _is_usual(key.removeprefix(" "))]

@@ -97,9 +97,11 @@ def test_a_tokenizer_that_looks_across_words_gets_whole_lines(family, change, by
 
 def test_a_known_word_is_not_tokenized_again(tmp_path, monkeypatch):
     lexicon = Lexicon(vocabulary("learnt", tmp_path).source.splitter)
+    lexicon.ids([""])
     expected = lexicon.ids(TEXTS)
     monkeypatch.delattr(Splitter, "ids")
     assert lexicon.ids(TEXTS[::-1])[0].tolist() == expected[-1].tolist()
+    assert lexicon.ids([f" {TEXTS[0].replace(' ', '  ')} "])[0].tolist() == expected[0].tolist()
 
 
 def test_padding_that_another_call_left_set_is_not_applied(tmp_path):
