@@ -25,7 +25,7 @@ def prepare(
         list[Path] | None, Option(metavar="FILE", help="Or both in one file: TSV or JSON Lines. May repeat.")
     ] = None,
     text: Annotated[
-        list[Path] | None, Option(metavar="FILE", help="Or plain text, a text a line. May repeat.")
+        list[Path] | None, Option(metavar="FILE", help="Or texts, one a line, plain or JSON. May repeat.")
     ] = None,
     documents: Annotated[
         list[Path] | None,
@@ -39,7 +39,7 @@ def prepare(
         Quoting | None, Option(help="Of a TSV file.", show_default="none, unless the file looks quoted")
     ] = None,
     vocab_size: Annotated[int | None, Option(help="Learn a joint vocabulary of this many pieces.")] = None,
-    tokenizer: Annotated[str | None, Option(help="Or use that of a model or of other prepared data.")] = None,
+    tokenizer: Annotated[str | None, Option(help="Or use that of a model, a run or other data.")] = None,
     source_lang: SourceLang = None,
     target_lang: TargetLang = None,
     sample: Annotated[int | None, Option(help="Draw this many pairs at random, before filtering.")] = None,

@@ -19,8 +19,9 @@ MAX_LINE = 1_000_000  # characters
 STANDARD_INPUT = "-"
 _BLOCK = 1 << 16  # bytes; under MAX_LINE, so only a line that spans blocks can be too long
 # Some of these would decode, and pass for lines of text.
-_PACKED = re.compile(rb"PK\x03\x04|\xfd7zXZ\0|BZh\d1AY&SY|\x28\xb5\x2f\xfd|PAR1\x15|(?s:.{257})ustar[\0 ]")
+_PACKED = re.compile(rb"PK\x03\x04|\xfd7zXZ\0|BZh\d1AY&SY|\x28\xb5\x2f\xfd|PAR1\x15|(?s:.{257})ustar *\0")
 _WIDE = re.compile(rb"\xff\xfe|\xfe\xff|\0?(?:[^\0]\0){8}")
+_SURELY_UTF_8 = 8  # characters beyond ASCII; fewer may be the chance of an encoding such as GBK
 
 
 def read_lines(file: str | Path, encoding: str = "utf-8") -> Iterator[str]:
@@ -91,7 +92,10 @@ def _lines(blocks: Iterator[bytes], name: str, encoding: str) -> Iterator[list[s
     decoder, count, rest = _decoder(encoding), 0, ""
     first = next(blocks, b"")
     _check_is_text(first, name, encoding)
-    for block in chain([first], blocks, [b""]):
+    blocks = chain([first], blocks, [b""])
+    if not codecs.lookup(encoding).name.startswith("utf-8"):
+        blocks = _refusing_utf_8(blocks, name, encoding)
+    for block in blocks:
         text = rest + _decode(decoder, block, name, count + 1, encoding)
         lines = text.split("\n")
         rest = lines.pop()
@@ -144,16 +148,36 @@ def _decode(decoder: codecs.IncrementalDecoder, block: bytes, name: str, line: i
 
 
 def _check_is_text(start: bytes, name: str, encoding: str) -> None:
-    codec = codecs.lookup(encoding).name
     if _PACKED.match(start):
         raise ValueError(f"{name}: an archive or a workbook; expected text, plain or gzipped")
-    if _WIDE.match(start) and not codec.startswith(("utf-16", "utf-32")):
+    if _WIDE.match(start) and not codecs.lookup(encoding).name.startswith(("utf-16", "utf-32")):
         raise ValueError(
             f"{name}, line 1: not {encoding.upper()} but UTF-16 or UTF-32; save it as UTF-8, "
             "or give its --encoding, such as utf-16"
         )
-    if start.startswith(codecs.BOM_UTF8) and not codec.startswith("utf-8"):
-        raise ValueError(f"{name}, line 1: not {encoding.upper()} but UTF-8; --encoding applies to all files")
+
+
+def _refusing_utf_8(blocks: Iterator[bytes], name: str, encoding: str) -> Iterator[bytes]:
+    """Most other encodings take any bytes, and would turn "schön" into "schÃ¶n" without an error."""
+    decoder, found, line = codecs.getincrementaldecoder("utf-8")(), 0, 1
+    reads_bytes_singly = len("ä".encode().decode(encoding, "replace")) == 2
+    for block in blocks:
+        try:
+            text, valid = decoder.decode(block, final=not block), True
+        except UnicodeDecodeError as error:  # what came before may still be UTF-8, with one bad byte
+            text, valid = error.object[: error.start].decode(), False
+        beyond = [match.start() for match in re.finditer(r"[^\0-\x7f]", text)]
+        line += 0 if found else text.count("\n", 0, beyond[0] if beyond else None)
+        found += len(beyond)
+        enough = 1 if valid and not block and reads_bytes_singly else _SURELY_UTF_8
+        if found >= enough or text.startswith("\ufeff"):
+            raise ValueError(
+                f"{name}, line {line}: not {encoding.upper()} but UTF-8; --encoding applies to all files, "
+                "so save them all as UTF-8"
+            )
+        yield block
+        if not valid:
+            yield from blocks
 
 
 def _check_only_blanks_remain(

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from cfe_core.data.corpus import STANDARD_INPUT, name_of, read_parallel
-from cfe_core.data.pair_files import Layout, read_pairs
+from cfe_core.data.pair_files import Layout, read_pairs, read_texts
 
 MAX_DOCUMENT = 10_000_000  # characters of plain text, which is tokenized whole
 CHUNK = 400_000  # characters, which is what bounds memory
@@ -83,6 +83,7 @@ def sampled(entries: Iterable[Entry], wanted: int, available: int, seed: int) ->
 
 def _read(corpus: Corpus, encoding: str, layout: Layout, numbers: Iterator[int]) -> Iterator[Entry]:
     name, rows = name_of(corpus.texts[0]), read_parallel(corpus.files, encoding)
+    rows = read_texts(rows, name) if corpus.form == "text" else rows
     entries: Iterator[Entry]
     if corpus.documents is None and corpus.form != "pairs":
         entries = zip(rows, repeat(name), count(1), repeat(0))

@@ -1,4 +1,4 @@
-"""Pairs that share a file: tab-separated values, or JSON Lines."""
+"""Files whose lines have fields: tab-separated values, or JSON Lines."""
 
 import csv
 import json
@@ -18,7 +18,8 @@ _SIDES = [("source", "target"), ("src", "tgt"), ("src", "trg"), ("original", "tr
 _LANGUAGES = re.compile(
     "ar|bg|bn|ca|cs|da|de|el|en|es|et|fa|fi|fr|he|hi|hr|hu|id|is|it|ja|ko|lt|lv|nl|no|pl|pt|ro|ru|sk|sl|sr|sv|"
     "sw|ta|th|tr|uk|vi|zh|arabic|chinese|czech|dutch|english|french|german|hindi|italian|japanese|korean|"
-    "polish|portuguese|romanian|russian|spanish|turkish|ukrainian|deutsch|englisch|français|español"
+    "polish|portuguese|romanian|russian|spanish|turkish|ukrainian|deutsch|englisch|français|español|"
+    "ara|ces|cmn|deu|eng|fra|hin|ita|jpn|kor|nld|pol|por|ron|rus|spa|tur|ukr|zho"
 )
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _SUSPECTS = 1000  # so many lines that look quoted, and none that does not, settle the matter
@@ -60,14 +61,37 @@ def read_pairs(lines: Iterable[str], name: str, layout: Layout) -> Iterator[tupl
     numbered = enumerate(lines, 1)
     if (first := next((row for row in numbered if row[1].strip()), None)) is None:
         return iter(())
-    rows, suffix = chain([first], numbered), name.lower().removesuffix(".gz").rpartition(".")[2]
-    # A pipe has no suffix to go by.
-    if suffix in ("jsonl", "ndjson", "json") or (suffix != "tsv" and re.match(r'\s*\{\s*"', first[1])):
+    rows = chain([first], numbered)
+    if _is_json(name, first[1], unless="tsv"):
         return _objects(rows, name, layout)
     if layout.quoting == "spreadsheet":
         return _table(_spreadsheet_rows(rows, first[0], name), name, layout)
     cells: Iterator[Row] = ((number, line.split("\t")) for number, line in rows)
     return _table(cells if layout.quoting else _refusing_quoted(cells, name), name, layout)
+
+
+def read_texts(rows: Iterator[tuple[str, ...]], name: str) -> Iterator[tuple[str, ...]]:
+    """Rows that open with a line of plain text: as they are or, of JSON Lines, with its "text"."""
+    if (first := next(rows, None)) is None:
+        return rows
+    rows = chain([first], rows)
+    if not _is_json(name, first[0], unless="txt"):
+        return rows
+    return ((_text(row[0], name, number), *row[1:]) for number, row in enumerate(rows, 1))
+
+
+def _is_json(name: str, first_line: str, unless: str) -> bool:
+    """By the suffix or, since a pipe has none, by the first line."""
+    suffix = name.lower().removesuffix(".gz").rpartition(".")[2]
+    opens_object = re.match(r'\s*\{\s*"', first_line) is not None
+    return suffix in ("jsonl", "ndjson", "json") or (opens_object and suffix != unless)
+
+
+def _text(line: str, name: str, number: int) -> str:
+    try:
+        return _string(_record(line), "text") if line.strip() else ""
+    except ValueError as error:
+        raise ValueError(f"{name}, line {number}: {error}") from None
 
 
 def _plain(heading: str) -> str:
@@ -120,7 +144,7 @@ def _keys(names: list[str], layout: Layout) -> list[str]:
 
 def _string(record: dict[str, Any], key: str) -> str:
     if key not in record:
-        raise ValueError(f"no key {key!r}, which the first line has; got {list(record)[:8]}")
+        raise ValueError(f"no key {key!r}, only {list(record)[:8]}")
     if (text := record[key]) is None:
         return ""
     if not isinstance(text, str):
@@ -131,7 +155,7 @@ def _string(record: dict[str, Any], key: str) -> str:
 
 
 def _table(rows: Iterable[Row], name: str, layout: Layout) -> Iterator[tuple[int, tuple[str, str]]]:
-    width = source = target = 0
+    width = padded = source = target = 0
     header = None  # `cat` may have left more of them
     for number, cells in rows:
         if not "".join(cells).strip():
@@ -141,24 +165,28 @@ def _table(rows: Iterable[Row], name: str, layout: Layout) -> Iterator[tuple[int
             continue
         if not width:
             source, target, width, is_header = _columns(list(map(trimmed, cells)), name, number, layout)
-            header = cells if is_header else None
+            header, padded = cells if is_header else None, len(cells)
         if cells == header:
             continue
-        # Spreadsheets fill rows up with empty cells.
-        if len(cells) != width and (len(cells) < width or "".join(cells[width:]).strip()):
+        # Spreadsheets fill rows up with empty cells. But where the last column is not read and may be empty,
+        # one more than the first row has is a tab inside a sentence.
+        if len(cells) != width and (
+            len(cells) < width
+            or "".join(cells[width:]).strip()
+            or (len(cells) != padded and max(source, target) + 1 < width)
+        ):
             raise ValueError(f"{name}, line {number}: {_wrong_width(cells, width)}")
         yield number, (trimmed(cells[source]), trimmed(cells[target]))
 
 
 def _columns(cells: list[str], name: str, number: int, layout: Layout) -> tuple[int, int, int, bool]:
     """From the first row: the two sides' columns, the number of columns, and whether the row is a header."""
-    width = max((place for place, cell in enumerate(cells, 1) if cell.strip()), default=1)
     if layout.fields and all(re.fullmatch("[1-9][0-9]*", field) for field in layout.fields):
         source, target = (int(field) - 1 for field in layout.fields)
-        width = max(width, source + 1, target + 1)
+        width = max(len(cells), source + 1, target + 1)
         return source, target, width, width <= len(cells) and _is_header([cells[source], cells[target]])
     if places := layout.choose(cells):
-        return *places, width, True
+        return *places, max(place for place, cell in enumerate(cells, 1) if cell.strip()), True
     if layout.fields:
         raise ValueError(
             f"{name}, line {number}: expected a header with {' and '.join(layout.fields)}, got {cells[:8]}"
@@ -179,7 +207,8 @@ def _is_header(cells: Sequence[str]) -> bool:
 def _wrong_width(cells: Sequence[str], width: int) -> str:
     problem = f"expected {width} cells separated by tabs, got {len(cells)}"
     if len(cells) > width:
-        advice = "replace any tab inside a sentence, or choose two columns with --fields, as in 1,2"
+        advice = "replace any tab inside a sentence"
+        advice += ", or choose two columns with --fields, as in 1,2" if width == 2 else ""
     else:
         advice = "remove a title or a line break inside a sentence, and save commas or semicolons as tabs"
     if any(cell.startswith('"') or cell.endswith('"') for cell in cells):

@@ -14,6 +14,7 @@ from cfe_core.data.entries import Corpus, Entry, chunks, read_entries, repeatabl
 from cfe_core.data.filtering import Drops, Filter
 from cfe_core.data.lexicon import Lexicon
 from cfe_core.data.pair_files import Layout, Quoting
+from cfe_core.data.pretrained import model_folder
 from cfe_core.data.sentences import Sentences
 from cfe_core.data.splitting import composed
 from cfe_core.data.staging import locked
@@ -90,7 +91,7 @@ def prepare(
         stack.enter_context(locked(out))
         _check_destination(out, overwrite)
         if tokenizer is not None:
-            vocabulary = Vocabulary.load(tokenizer, source_lang, target_lang)
+            vocabulary = Vocabulary.load(model_folder(tokenizer), source_lang, target_lang)
             layout = replace(layout, languages=vocabulary.languages)
         if vocab_size is None and sample is None:
             entries, count = read_entries(corpora, encoding, layout), None

@@ -73,6 +73,9 @@ MISTAKES = [
     ("Guten Morgen\n".encode("utf-16-le"), "utf-8", "UTF-16 .* --encoding"),
     ("Guten Morgen\n".encode("utf-16-be"), "cp1252", "UTF-16 .* --encoding"),
     ("schön\n".encode("utf-8-sig"), "cp1252", "not CP1252 but UTF-8"),
+    (b"gut\n" * 30_000 + "schön\ngut\n".encode(), "latin-1", "line 30001: not LATIN-1 but UTF-8"),
+    ("schön\n".encode() * 8 + b"\xff", "latin-1", "line 1: not LATIN-1 but UTF-8"),
+    (("gut\n" + "你好\n" * 30_000).encode() + b"\xff", "gb18030", "line 2: not GB18030 but UTF-8"),
     (b"eins\rzwei\rdrei", "utf-8", "end in CR alone"),
     (b"eins\r" * MAX_LINE, "utf-8", "end in CR alone"),
     (gzip.compress(b"gut\n" * 99)[:-9], "utf-8", "damaged gzip"),
@@ -85,6 +88,15 @@ def test_what_is_not_lines_of_text_is_refused_with_its_file_and_cause(saved, mis
     content, encoding, message = MISTAKES[mistake]
     with pytest.raises(ValueError, match=rf"corpus\.de.*{message}"):
         list(read_lines(saved(content), encoding))
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("x" * 255 + " gustar mucho", "utf-8"), ("Ã¶ schön", "cp1252"), ("鲁", "gbk")],
+    ids=["tar", "garbled in part", "UTF-8 by chance"],
+)
+def test_text_that_only_resembles_a_mistake_is_read(saved, text, encoding):
+    assert list(read_lines(saved(text.encode(encoding)), encoding)) == [text]
 
 
 @pytest.mark.parametrize("encoding", ["utf8x", "base64"])

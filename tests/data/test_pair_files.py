@@ -46,6 +46,9 @@ TRANSLATION = objects(lambda de, en: {"id": 7, "translation": {"en": en, "fr": "
         ("German\tEnglish\n" + PLAIN, {}),
         ("tgt\tsrc\n" + BACKWARDS, {}),
         ("EN\tDE\n" + BACKWARDS, DE_EN),
+        ("eng_Latn\tdeu_Latn\n" + PLAIN, {}),
+        ("\t".join([*PAIRS[0], "7", "\n"]) + "\t".join([*PAIRS[1], "8", "a note"]), {"fields": ("1", "2")}),
+        ("de\ten\tnote\t\n" + PLAIN.replace("\n", "\t\t\n"), DE_EN),
         ("b\ta\n" + BACKWARDS, {"fields": ("a", "b")}),
         ("en\tde\tscore\n" + BACKWARDS.replace("\n", "\t0.9\n"), {"fields": ("2", "1")}),
         (spreadsheet([("source", "target"), *PAIRS], csv.QUOTE_ALL), {"quoting": "spreadsheet"}),
@@ -65,6 +68,8 @@ def test_each_layout_gives_the_same_pairs(content, layout):
     [
         (PLAIN + "ein\tTab\ta tab\n", {}, "line 3: expected 2 cells .* got 3: replace any tab inside"),
         ("ein\tTab\ta tab\n" + PLAIN, {}, "line 1: expected 2 cells .* got 3"),
+        ("de\ten\tnote\nein\tTab\ta tab\t\n", DE_EN, "line 2: expected 3 cells .* got 4: .* sentence$"),
+        ("eng\tdeu\n" + BACKWARDS, DE_EN, "line 1: the header .* --fields"),
         ("My corpus\n" + PLAIN, {}, "line 1: .* got 1: remove a title"),
         (PLAIN, {"fields": ("1", "3")}, "line 1: expected 3 cells"),
         (PLAIN, {"fields": ("de", "en")}, "line 1: expected a header with de and en"),

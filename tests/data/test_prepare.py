@@ -15,7 +15,8 @@ from cfe_core.data.lexicon import Lexicon
 from cfe_core.data.prepare import Filter, prepare
 from cfe_core.data.scores import Scores
 from cfe_core.data.store import Store
-from tests.pretrained import write_lines
+from cfe_core.data.vocabulary import Vocabulary
+from tests.pretrained import translator, write_lines
 from tests.tokenizers import ENGLISH, GERMAN, published
 
 
@@ -270,6 +271,27 @@ def test_plain_text_has_no_length_limit_and_documents_join_its_lines(lossless, t
         prepared = prepare([], [], tmp_path / "data", texts=[text], documents=documents, tokenizer=lossless)
         assert prepared.store.vocabulary.decode(ids.tolist() for ids in prepared.store.target) == expected
         assert (prepared.store.kind, prepared.dropped) == ("text", {"empty": 1})
+
+
+def test_plain_text_in_json_lines_is_its_text_key(lossless, tmp_path):
+    def read(name, lines, **options):
+        texts = [write_lines(tmp_path / name, lines)]
+        store = prepare([], [], tmp_path / "data", texts=texts, tokenizer=lossless, **options).store
+        return store.vocabulary.decode(ids.tolist() for ids in store.target)
+
+    lines = ['{"id": 1, "text": "a\\nb"}', "", '{"text": "c"}']
+    assert read("crawl", lines) == ["a\nb", "c"]
+    assert read("crawl.jsonl", lines, documents=[write_lines(tmp_path / "names", "xxx")]) == ["a\nb\n\nc"]
+    assert read("code.txt", lines) == lines[::2]
+    with pytest.raises(ValueError, match=r"crawl.jsonl, line 4: no key 'text', only \['body'\]"):
+        read("crawl.jsonl", [*lines, '{"body": "d"}'])
+
+
+def test_a_run_serves_as_a_tokenizer(tmp_path):
+    translator(vocabulary := Vocabulary.train(ENGLISH, 99)).save_pretrained(tmp_path / "run/best")
+    vocabulary.save(tmp_path / "run/best")
+    store = prepare(*files(tmp_path), tmp_path / "data", tokenizer=tmp_path / "run").store
+    assert store.vocabulary.fingerprint == vocabulary.fingerprint
 
 
 def test_a_vocabulary_is_learnt_from_long_texts(tmp_path):
