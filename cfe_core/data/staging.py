@@ -123,7 +123,8 @@ def _beside(folder: Path) -> Iterator[None]:
         folder.parent.mkdir(parents=True, exist_ok=True)
         yield
     except OSError as error:
-        reason = f"{error.strerror}: writing {folder.name} needs a writable folder around it"
+        cause = "not a folder" if isinstance(error, FileExistsError) else error.strerror
+        reason = f"{cause}: writing {folder.name} needs a writable folder around it"
         raise OSError(error.errno, reason, str(folder.parent)) from error
 
 

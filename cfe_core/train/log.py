@@ -51,9 +51,10 @@ class Log:
         self._events = folder / EVENTS / f"events.out.tfevents.{time.time():.6f}"
 
     def rewind(self, size: int) -> None:
-        """Drops what was written after `sync` gave this size."""
-        if self._file.exists() and self._file.stat().st_size > size:
-            os.truncate(self._file, size)
+        """Drops what was written after `sync` gave this size, and any half line that a copy has left."""
+        lines = self._file.read_bytes() if self._file.exists() else b""
+        if (end := lines.rfind(b"\n", 0, size) + 1) < len(lines):
+            os.truncate(self._file, end)
 
     def open(self, step: int) -> None:
         """For the lines after `step`."""

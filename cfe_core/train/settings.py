@@ -2,7 +2,6 @@
 
 import dataclasses
 import difflib
-import math
 import tomllib
 from collections.abc import Collection, Iterable
 from pathlib import Path
@@ -20,6 +19,7 @@ _POSITIVE = (
 _SHARES = ("dropout", "attention_dropout", "activation_dropout", "label_smoothing", "beta1", "beta2")
 _SIGNED = ("margin", "length_penalty")
 _SHORTEST_ROW, _LONGEST_ROW = 8, 1 << 20
+_LARGEST = {int: 9e18, float: 3e38}  # what int64 and float32 hold
 _PLAIN = {bool: "true or false", str: "text in quotes", dict: "a table"}
 
 
@@ -91,8 +91,10 @@ def _unmet(name: str, kind: Any, value: Any) -> str | None:
         return None if value in choices else f"one of {', '.join(choices)}"
     if kind in _PLAIN:
         return None if type(value) is kind else _PLAIN[kind]
-    if type(value) not in (int, kind) or not math.isfinite(value):
+    if type(value) not in (int, kind):
         return "a whole number" if kind is int else "a number"
+    if not abs(value) < _LARGEST[kind]:  # NaN is not
+        return f"a number under {_LARGEST[kind]:.0e}"
     if name == "row_length":
         return None if _SHORTEST_ROW <= value <= _LONGEST_ROW else f"from {_SHORTEST_ROW} to {_LONGEST_ROW:,}"
     if name in _POSITIVE:

@@ -1,13 +1,11 @@
-import io
 import json
-import sys
 
 import pytest
 from sacrebleu import corpus_bleu, corpus_chrf
 
-from cfe_core.cli import main
 from cfe_core.data.vocabulary import Vocabulary
 from cfe_core.evaluate.decoding import translate
+from tests.commands import run
 from tests.pretrained import language_model, translator, write_lines
 from tests.tokenizers import ENGLISH, GERMAN, published
 
@@ -15,21 +13,11 @@ PREPARE = "prepare --source de --target en --out data"
 
 
 @pytest.fixture
-def cfe(tmp_path, monkeypatch, capsys):
+def cfe(tmp_path, monkeypatch):
     """Runs a command in a folder with the files `de` and `en`, and returns its status, output and errors."""
     monkeypatch.chdir(tmp_path)
     write_lines(tmp_path / "de", GERMAN[:40])
     write_lines(tmp_path / "en", ENGLISH[:40])
-
-    def run(command, stdin=b""):
-        # As under a locale that cannot write the text.
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), "ascii"))
-        monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(out := io.BytesIO(), "ascii", write_through=True))
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stop:
-            main(command.split())
-        return stop.value.code, out.getvalue().decode(), capsys.readouterr().err
-
     return run
 
 
@@ -120,10 +108,14 @@ def test_evaluate_gives_sacrebleu_scores_for_each_system(cfe, tmp_path):
         ("prepare --pairs . --out data --vocab-size 99", "Is a directory"),
         ("prepare --pairs - --out data --vocab-size 99", "no pairs in standard input"),
         ("prepare --pairs - --pairs - --out data --vocab-size 99", "can stand for one file"),
+        ("prepare --pairs de --out en/data --vocab-size 99", "en: not a folder"),
+        (f"train tiny --data data --out run --seed {10**400}", "seed must be a number under 9e+18"),
+        ("train tiny --data data --out run --set learning_rate=1e300", "learning_rate must be a number"),
         ("show .", "not a folder of prepared data"),
         ("translate .", "cannot load a translation model"),
         ("evaluate short --reference en", "short has 1, en has 40"),
     ],
+    ids=lambda text: text[-40:],
 )
 def test_a_mistake_is_one_line_on_standard_error(cfe, command, message, tmp_path):
     write_lines(tmp_path / "short", ["one line"])

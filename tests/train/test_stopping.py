@@ -123,6 +123,14 @@ def test_a_run_that_has_ended_changes_no_file(run, tmp_path):
     assert stamps() == written
 
 
+def test_half_a_line_in_the_log_of_a_copied_run_is_dropped(run, tmp_path):
+    run(max_steps=2)
+    file = tmp_path / "run/log.jsonl"
+    file.write_bytes(file.read_bytes()[:-9])
+    run(max_steps=3)
+    assert [line["step"] for line in log_of(tmp_path / "run")] == [1, 3]
+
+
 @on_the_cpu
 def test_resumed_weights_are_aligned_as_new_ones_are(run, before):
     run(max_steps=1)
