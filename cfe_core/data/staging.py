@@ -36,7 +36,7 @@ def staged(folder: Path) -> Iterator[Path]:
         with writing(folder):
             new.mkdir()
             yield new
-            for entry in (*new.rglob("*"), new):
+            for entry in (*(x for x in new.rglob("*") if not x.is_symlink()), new):
                 if entry.suffix == ".safetensors":  # which that library lets nobody else read
                     with suppress(OSError):  # some file systems have no modes
                         entry.chmod(new.stat().st_mode & 0o666)

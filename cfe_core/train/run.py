@@ -12,7 +12,7 @@ A save happens at the instant when `last` is replaced. All else follows from it,
 import dataclasses
 import math
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,7 +28,7 @@ from cfe_core.train.recipe import Recipe
 from cfe_core.train.step import Step
 
 VERSION = 1
-LABEL = "checkpoint.json"  # in a model's folder: where it comes from
+LABEL = "checkpoint.json"  # in a model's folder: where it comes from, and its files
 _TRAINER, _MOMENTS, _RECIPE, _KEPT = "trainer", "optimizer", "recipe.json", "checkpoints"
 _STATE = f"{_TRAINER}/state.json"
 
@@ -135,13 +135,12 @@ class Run:
     def _copy_model(self, to: Path) -> None:
         if not (to / LABEL).exists() or (to / LABEL).read_bytes() != (self.last / LABEL).read_bytes():
             with staged(to) as folder:
-                for file in filter(Path.is_file, self.last.rglob("*")):
-                    if (name := file.relative_to(self.last)).parts[0] != _TRAINER:
-                        (folder / name).parent.mkdir(exist_ok=True)
-                        shutil.copyfile(file, folder / name)
+                _copy([*_model_files(self.last), LABEL], self.last, folder)
+                _keep_added(to, folder)
 
     def _write_state(self, folder: Path, meter: Meter) -> None:
-        write_json(folder / LABEL, step=self.position.step)
+        write_json(folder / LABEL, step=self.position.step, files=sorted(x.name for x in folder.iterdir()))
+        _keep_added(self.last, folder)
         (folder / _TRAINER).mkdir()
         write_json(
             folder / _STATE,
@@ -165,3 +164,24 @@ class Run:
             raise ValueError(f"{self.path} holds another run ({changes}): choose another --out")
         self.position = Position(**position)
         self._identity = self._identity | before | {x: self._identity[x] for x in inputs}
+
+
+def _model_files(model: Path) -> list[str]:
+    """Named by what is there, so that no name in the label can lead out of the folder."""
+    (listed,) = read_json(model / LABEL, "files")
+    return [x.name for x in model.iterdir() if x.name in listed]
+
+
+def _keep_added(old: Path, new: Path) -> None:
+    """Carries over what a user has put into a model's folder, such as its translations."""
+    if (old / LABEL).exists():
+        taken = {*_model_files(old), *(x.name for x in new.iterdir()), _TRAINER}
+        _copy({x.name for x in old.iterdir()} - taken, old, new)
+
+
+def _copy(names: Iterable[str], source: Path, target: Path) -> None:
+    for name in names:
+        if (source / name).is_dir() and not (source / name).is_symlink():
+            shutil.copytree(source / name, target / name, symlinks=True, copy_function=shutil.copyfile)
+        else:
+            shutil.copyfile(source / name, target / name, follow_symlinks=False)

@@ -43,6 +43,19 @@ def test_plain_transformers_loads_a_run_and_gives_its_loss_and_translations(corp
     assert translate(*load_translator(tmp_path), GERMAN[60:80]) == plain
 
 
+def test_files_that_a_user_adds_to_a_model_outlive_its_next_save(corpus, tmp_path):
+    train(replace(RECIPE, max_steps=1), corpus / "train", tmp_path)
+    for name in ("best", "last"):
+        (tmp_path / name / "mine").mkdir()
+        (tmp_path / name / "mine" / "test.en").write_text(name)
+    (tmp_path / "last" / "notes").write_text("only here")
+    before = weights(tmp_path / "best")
+    train(replace(RECIPE, max_steps=2), corpus / "train", tmp_path)
+    assert not weights(tmp_path / "best")["model.shared.weight"].equal(before["model.shared.weight"])
+    assert [(tmp_path / name / "mine/test.en").read_text() for name in ("best", "last")] == ["best", "last"]
+    assert [file.parent.name for file in tmp_path.glob("*/notes")] == ["last"]
+
+
 def test_cfe_fine_tuning_starts_from_the_model_and_lowers_the_hinge(corpus, tmp_path):
     train(replace(RECIPE, max_steps=30), corpus / "train", tmp_path / "base")
     train(
