@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from sacrebleu import corpus_chrf
@@ -12,6 +13,7 @@ from cfe_core.cli import main
 from cfe_core.comparison import Comparison, experiment
 from cfe_core.comparison.systems import chosen
 from cfe_core.data.prepare import prepare
+from cfe_core.evaluate import report, tally
 from cfe_core.evaluate.streaming import load_search, translations
 from cfe_core.teacher import Teacher
 from cfe_core.train import Recipe
@@ -28,11 +30,19 @@ positions = 64
 learning_rate = 0.02
 warmup_steps = 5
 batch_tokens = 256
-horizon = 4
 beam = 3
 """
 SOURCES, REFERENCES = GERMAN[:4], ENGLISH[:4]
 SYSTEMS = ["tx", "tx-on", "cfe=2", "rerank", "cfe+rerank=2", "refine", "ss", "cass", "tfn", "no-cl"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick():
+    """Plots and p-values have tests of their own, and would take a third of the time."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(report, "plot", lambda _, file: file.touch())
+        patch.setattr(tally, "TRIALS", 10)
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +96,18 @@ def test_each_run_has_its_objective_its_seed_and_the_one_pretrained_model(done):
     assert len(initial) == 1
 
 
+def test_scheduled_sampling_runs_its_course_in_a_run_that_is_shorter_than_the_horizon(done):
+    first, *_, last = map(json.loads, (done.out / "runs/ss-1/log.jsonl").read_text().splitlines())
+    assert first["gold_share"] > 0.9 > 0.5 > last["gold_share"]  # the mean of steps 2 to 4
+    assert "were gold" not in (done.out / "report.md").read_text("utf-8")
+
+
+def test_the_report_says_if_scheduled_sampling_ended_before_it_began(again):
+    shutil.rmtree(again.out / "runs")
+    tables = replace(again, systems=["ss"], recipe=replace(again.recipe, max_steps=0, max_epochs=1)).run()
+    assert "horizon of 300,000, while over 99% of its inputs were gold" in tables
+
+
 def test_each_system_is_what_cfe_translate_makes_of_its_model(done):
     llm, found = Teacher.load(done.teacher), set()
     for name, run, options in [
@@ -130,6 +152,28 @@ def test_a_longer_run_or_another_test_set_is_translated_anew(done, again):
         assert lines_of(again, "cfe-1") == expected != before
 
 
+def test_a_run_that_has_gone_past_a_lowered_limit_is_not_reported_under_it(again):
+    with pytest.raises(ValueError, match=r"cfe-1 has trained on past max_steps = 3"):
+        replace(again, systems=["cfe"], recipe=replace(again.recipe, max_steps=3)).run()
+
+
+def test_new_weights_under_an_llms_old_name_are_another_llm(again, tmp_path, monkeypatch):
+    folder = shutil.copytree(again.teacher, tmp_path / "llm")
+    comparison = replace(again, systems=["tx-on", "rerank", "refine"], teacher=str(folder))
+    comparison.run()
+    before, reranked, model = results(comparison), lines_of(comparison, "rerank"), Teacher.load(folder).model
+    model.lm_head.weight.data *= -1
+    model.save_pretrained(folder)
+    monkeypatch.setattr(experiment, "refine", lambda _, drafts, seed: (["anew"] * len(drafts), 0, 0))
+    comparison.run()
+    llm = Teacher.load(folder)
+    expected = list(translations(load_search(again.out / "pretrained"), SOURCES, reranker=llm))
+    assert lines_of(comparison, "rerank") == expected != reranked
+    assert lines_of(comparison, "refine") == ["anew"] * 4
+    nll = llm.mean_nll(lines_of(comparison, "tx-on-1")).mean()
+    assert results(comparison)["tx-on"]["nll"] == pytest.approx(nll) != before["tx-on"]["nll"]
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -141,6 +185,9 @@ def test_a_longer_run_or_another_test_set_is_translated_anew(done, again):
         ({"references": [REFERENCES[:3]]}, "3"),
         ({"recipe": Recipe(beam=1)}, "several candidates"),
         ({"start": Recipe.load("e3-tiny")}, "encoder-decoders"),
+        ({"start": Recipe(row_length=64)}, "row_length does nothing"),
+        ({"start": "./absent/model"}, "cannot load"),
+        ({"valid": Path("absent")}, "not a folder of prepared data"),
     ],
 )
 def test_what_would_fail_later_is_refused_before_any_work(done, tmp_path, changes, message):
@@ -149,9 +196,12 @@ def test_what_would_fail_later_is_refused_before_any_work(done, tmp_path, change
     assert not (tmp_path / "out").exists()
 
 
-def test_a_refiner_must_chat_and_a_folder_of_other_files_is_left_alone(done, tmp_path):
-    with pytest.raises(ValueError, match="no chat template"):
+def test_a_refiner_must_chat_a_model_must_fit_and_a_folder_of_other_files_is_left_alone(done, tmp_path):
+    with pytest.raises(ValueError, match=r"no chat template.* as --refiner"):
         replace(done, refiner=str(published("llama", tmp_path))).run()
+    with pytest.raises(ValueError, match="different tokenizers"):
+        replace(done, start=tmp_path / "llama", out=tmp_path / "out").run()
+    assert not (tmp_path / "out").exists()
     with pytest.raises(ValueError, match="holds no comparison"):
         replace(done, out=tmp_path).run()
 

@@ -40,6 +40,7 @@ def compare(
     from cfe_core.data.corpus import read_parallel
     from cfe_core.evaluate.systems import Metrics
     from cfe_core.train import Recipe
+    from cfe_core.train.memory import advising
 
     start = Recipe.load(pretrain) if pretrain else init
     if start is None or (pretrain and init):
@@ -55,4 +56,5 @@ def compare(
         refiner=refiner,
         metrics=Metrics(target_lang, tokenize, meteor, comet, comet_model, None, precision, device_map),
     )
-    print(comparison.run())
+    with advising(lambda: "--set a smaller beam, or give the LLMs a 16-bit --dtype or --device-map auto"):
+        print(comparison.run())

@@ -7,6 +7,7 @@ from random import Random
 from typing import NamedTuple
 
 from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
 
 from cfe_core.data.parts import is_blank, one_line
 from cfe_core.data.splitting import composed
@@ -44,7 +45,7 @@ class Refiner:
     def __init__(self, teacher: Teacher) -> None:
         self.teacher, self.tokenizer = teacher, teacher.splitter.tokenizer
         self._sampler = Sampler(teacher.model, TEMPERATURE, TOP_P)
-        self._before, self._after = _chat(teacher)
+        self._before, self._after = chat_frame(self.tokenizer, teacher.name)
         added = self.tokenizer.added_tokens_decoder
         self._special = {index for index, token in added.items() if token.special}
         self._frame = self._ids(self._before), self._ids(self._after)
@@ -115,13 +116,10 @@ def _is_quoted(text: str) -> bool:
     return len(text) > 1 and text[0] in '"“' and text[-1] in '"”'
 
 
-def _chat(teacher: Teacher) -> tuple[str, str]:
+def chat_frame(tokenizer: PreTrainedTokenizerBase, name: str) -> tuple[str, str]:
     """The chat before and after a translation, which itself never goes through the template."""
-    tokenizer = teacher.splitter.tokenizer
     if not tokenizer.chat_template:
-        raise ValueError(
-            f"{teacher.name} has no chat template, which Refine needs: give a chat or instruct model"
-        )
+        raise ValueError(f"{name} has no chat template, which Refine needs: give a chat or instruct model")
     try:
         chat = tokenizer.apply_chat_template(
             [{"role": "user", "content": PROMPT}],
@@ -130,8 +128,8 @@ def _chat(teacher: Teacher) -> tuple[str, str]:
             enable_thinking=False,
         )
     except TemplateError as error:
-        raise ValueError(f"the chat template of {teacher.name} fails ({error}): give another LLM") from error
+        raise ValueError(f"the chat template of {name} fails ({error}): give another LLM") from error
     if chat.count(_SLOT) != 1:
-        raise ValueError(f"the chat template of {teacher.name} drops or repeats a message: give another LLM")
+        raise ValueError(f"the chat template of {name} drops or repeats a message: give another LLM")
     before, after = chat.split(_SLOT)
     return before, after

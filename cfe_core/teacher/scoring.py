@@ -109,7 +109,7 @@ def _own_scores(
     precision = f", in {scores.origin.dtype}" if scores.origin else ""
     raise ValueError(
         f"{store.path} has the scores of another teacher or precision ({scores.teacher} as it was then"
-        f"{precision}): give --overwrite to replace them, or score a copy of the folder"
+        f"{precision}): replace them with `cfe score --overwrite`, or score a copy of the folder"
     )
 
 
