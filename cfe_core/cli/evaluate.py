@@ -71,11 +71,12 @@ def evaluate(
 def _systems(arguments: list[str], baseline: str | None) -> dict[str, list[Path]]:
     """Each system's files. One that is given twice is still one seed."""
     systems: dict[str, list[Path]] = {}
-    for argument in dict.fromkeys(arguments):
+    for argument in arguments:
         name, _, file = argument.partition("=")
         if not (name and file) or Path(argument).exists():  # such as lr=0.001.en
             name = file = argument
-        systems.setdefault(name, []).append(Path(file))
+        if Path(file) not in (seeds := systems.setdefault(name, [])):
+            seeds.append(Path(file))
     if baseline is not None and baseline not in systems and Path(baseline).exists():
         return {baseline: [Path(baseline)]} | systems
     return systems

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 MAX_POINTS = 200  # of a curve; more would be noise on the page
+_INPUTS = ("data", "validation data", "teacher's scores")  # which the seeds of one experiment share
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Log:
     tokens_per_second: float | None  # the median
     seed: Any
     recipe: dict[str, Any] | None  # without the seed
-    data: tuple[Any, Any] | None  # its fingerprints, once the run has been saved
+    identity: dict[str, Any]  # has the fingerprints of its inputs, once the run has been saved
 
 
 @dataclass(frozen=True)
@@ -74,9 +75,10 @@ def read_log(run: Path, name: str) -> Log:
     seed = recipe.pop("seed", None)
     recipe.pop("stage_steps", None)  # counted in the data, as the seed packed it
     identity = _settings(run / "last/trainer/state.json").get("identity")
-    data = (identity.get("data"), identity.get("validation data")) if isinstance(identity, dict) else None
     curves = {key: _thinned(curve) for key, curve in curves.items()}
-    return Log(name, curves, step, best, speed, seed, recipe or None, data)
+    return Log(
+        name, curves, step, best, speed, seed, recipe or None, identity if isinstance(identity, dict) else {}
+    )
 
 
 def _lines(file: Path) -> Iterator[dict[str, float]]:
@@ -112,9 +114,12 @@ def _thinned(curve: np.ndarray) -> np.ndarray:
 
 
 def _is_another_seed(log: Log, other: Log) -> bool:
-    # Two runs with one recipe and one seed must differ in something else, such as the initial model.
-    same_data = log.data == other.data or None in (log.data, other.data)
-    return log.recipe is not None and log.recipe == other.recipe and log.seed != other.seed and same_data
+    # Each seed may start from a model that was pre-trained for it, which only the runs' names can show.
+    inputs = _INPUTS if _stem([log.name, other.name]) else (*_INPUTS, "initial model")
+    if log.identity and other.identity and any(log.identity.get(x) != other.identity.get(x) for x in inputs):
+        return False
+    # Two runs with one recipe and one seed must differ in something else.
+    return log.recipe is not None and log.recipe == other.recipe and log.seed != other.seed
 
 
 def _stem(names: list[str]) -> str:

@@ -39,7 +39,7 @@ def rows(result):
 
 def test_files_of_one_name_are_seeds_and_a_baseline_is_a_name_or_a_file(cfe):
     one, two = (corpus_bleu(lines, [REFERENCE]).score for lines in (ONE, TWO))
-    named, plain = rows(cfe("evaluate new=one lr=2 new=lr=2 new=one --reference en --baseline new --json"))
+    named, plain = rows(cfe("evaluate new=one lr=2 new=lr=2 new=./one --reference en --baseline new --json"))
     assert (named["system"], named["bleu_seeds"], named["bleu"]) == ("new", [one, two], (one + two) / 2)
     assert (plain["system"], plain["bleu_delta"]) == ("lr=2", pytest.approx((two - one) / 2))
     added, compared = rows(cfe("evaluate one --reference en --baseline lr=2 --json"))

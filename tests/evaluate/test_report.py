@@ -13,28 +13,38 @@ from cfe_core.evaluate.results import Row, Score
 from tests.pretrained import write_lines
 
 
-def run(folder, lines=({"step": 1, "loss": 1.0},), data=None, **recipe):
+def run(folder, lines=({"step": 1, "loss": 1.0},), identity=None, **recipe):
     (folder / "last/trainer").mkdir(parents=True)
     write_lines(folder / "log.jsonl", [json.dumps(line) for line in lines])
     (folder / "recipe.json").write_text(json.dumps({"objective": "mle", "seed": 1} | recipe))
-    if data:
-        (folder / "last/trainer/state.json").write_text(json.dumps({"identity": {"data": data}}))
+    if identity:
+        (folder / "last/trainer/state.json").write_text(json.dumps({"identity": identity}))
     return folder
 
 
 def test_runs_that_differ_only_in_their_seed_are_one_group(tmp_path):
     runs = [
         run(tmp_path / "no-cl-1", objective="no-cl"),
-        run(tmp_path / "mle/seed1", data="de"),
+        run(tmp_path / "mle/seed1", identity={"data": "de"}),
         run(tmp_path / "no-cl-12", objective="no-cl", seed=12),
         run(tmp_path / "mle/seed2", seed=2),
-        run(tmp_path / "other-data", seed=3, data="ru"),
+        run(tmp_path / "other-data", seed=3, identity={"data": "ru"}),
         run(tmp_path / "no-cl-again", objective="no-cl"),
         run(tmp_path / "left", margin=1),
         run(tmp_path / "right", margin=1, seed=2),
     ]
     groups = [(group.name, len(group.logs)) for group in read_groups([*runs, runs[0]])]
     assert groups == [("no-cl", 2), ("mle", 2), ("other-data", 1), ("no-cl-again", 1), ("left, right", 2)]
+
+
+def test_another_teacher_or_initial_model_is_another_experiment(tmp_path):
+    def names(key, *runs):
+        folders = [run(tmp_path / key / x, identity={key: n}, seed=n) for n, x in enumerate(runs)]
+        return [group.name for group in read_groups(folders)]
+
+    assert names("teacher's scores", "cfe-1", "cfe-2") == ["cfe-1", "cfe-2"]
+    # Seeds may each have been pre-trained anew, and only their names can say so.
+    assert names("initial model", "big-1", "small-2", "small-3") == ["big-1", "small"]
 
 
 def test_a_long_log_is_averaged_and_its_best_line_is_exact(tmp_path):
