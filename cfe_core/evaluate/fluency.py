@@ -8,7 +8,8 @@ import torch
 
 from cfe_core.data.pretrained import load_config
 from cfe_core.evaluate.tally import Lines, Tally, mean_tally
-from cfe_core.teacher.language_model import Teacher
+from cfe_core.teacher.language_model import Teacher, check_causal
+from cfe_core.teacher.origin import dtype_name
 
 
 class Fluency:
@@ -16,7 +17,7 @@ class Fluency:
 
     def __init__(self, llm: str | Path | Teacher, dtype: torch.dtype | None, device_map: str | None) -> None:
         if not isinstance(llm, Teacher):
-            load_config(llm)  # a wrong name shows now; the weights wait until COMET has left the GPU
+            check_causal(load_config(llm), llm)  # now; the weights wait until COMET has left the GPU
         self._llm, self._dtype, self._device_map = llm, dtype, device_map
 
     def __call__(self, translations: Sequence[Lines]) -> dict[str, Tally]:
@@ -24,8 +25,5 @@ class Fluency:
         if not isinstance(llm, Teacher):
             llm = Teacher.load(llm, dtype=self._dtype, device_map=self._device_map)
         nll = llm.mean_nll([line for lines in translations for line in lines])
-        nll = nll.astype(np.float64).reshape(len(translations), -1)
-        if not np.isfinite(nll).all():
-            raise ValueError(f"{llm.name} gave an NLL that is not finite: try --dtype float32")
-        signature = f"{llm.name}|{str(llm.model.dtype).removeprefix('torch.')}"
+        nll, signature = nll.reshape(len(translations), -1), f"{llm.name}|{dtype_name(llm.model.dtype)}"
         return {"nll": mean_tally(nll, signature), "perplexity": mean_tally(np.exp(nll), signature)}

@@ -68,14 +68,18 @@ class Overlap:
         if tokenize not in BLEU.TOKENIZERS:
             raise ValueError(f"--tokenize is {tokenize!r}: expected one of {', '.join(BLEU.TOKENIZERS)}")
         self._bleu = partial(BLEU, tokenize=tokenize, force=True)  # `force` only silences a hint
-        if tokenize.endswith("-mecab"):
-            try:
-                self._bleu()
-            except RuntimeError:
-                raise ValueError(
-                    f"BLEU's {tokenize} tokenizer is missing: pip install 'sacrebleu[{tokenize[:2]}]', "
-                    "or use --tokenize char"
-                ) from None
+        try:
+            self._bleu()
+        except RuntimeError:  # which only MeCab's raise
+            raise ValueError(
+                f"BLEU's {tokenize} tokenizer is missing: pip install 'sacrebleu[{tokenize[:2]}]', "
+                "or use --tokenize char"
+            ) from None
+        except OSError as error:
+            raise ValueError(
+                f"SacreBLEU cannot fetch or read the model of its {tokenize} tokenizer ({error}): "
+                "copy ~/.sacrebleu from a machine that has used it, or give another --tokenize"
+            ) from None
 
     def __call__(self, translations: Sequence[Lines]) -> dict[str, Tally]:
         tallies = {

@@ -43,7 +43,7 @@ class Teacher:
     """
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, name: str) -> None:
-        _check_causal(model.config, name)
+        check_causal(model.config, name)
         self.model, self.name = model.eval(), name
         self.splitter = Splitter(tokenizer)
         # The first token needs something to be predicted from, also where the tokenizer adds nothing.
@@ -68,7 +68,7 @@ class Teacher:
             raise ValueError("--device-map needs accelerate: pip install accelerate")
         if str(device_map).startswith("cuda") and not torch.cuda.is_available():
             raise ValueError(f"--device-map {device_map} needs a GPU, and torch sees none")
-        _check_causal(load_config(name_or_path), name_or_path)
+        check_causal(load_config(name_or_path), name_or_path)
         tokenizer = load_tokenizer(name_or_path)
         device, options = _placement(device_map)
         options["dtype"] = dtype or fastest_dtype(device)
@@ -193,7 +193,7 @@ def loaded(teacher: Teacher | str | Path, dtype: torch.dtype | None, device_map:
     return teacher
 
 
-def _check_causal(config: PreTrainedConfig, name: str | Path) -> None:
+def check_causal(config: PreTrainedConfig, name: str | Path) -> None:
     """These would load as causal models without complaint, and give scores that mean nothing."""
     masked = any(kind.endswith("MaskedLM") for kind in config.architectures or ())
     both_ways = getattr(config.get_text_config(), "use_bidirectional_attention", None) in (True, "all")

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from sacrebleu import corpus_bleu, corpus_chrf
 
 from cfe_core.evaluate.languages import bleu_tokenizer
-from cfe_core.evaluate.metrics import evaluate
+from cfe_core.evaluate.metrics import Overlap, evaluate
 
 CHINESE = ["今天早上我们坐火车去了北京。", "他用 Python 写了一个很小的程序。"]
 JAPANESE = ["今朝、私たちは電車で東京へ行きました。", "東京都知事選挙"]
@@ -89,5 +89,12 @@ def test_a_tokenizer_that_is_missing_or_unknown_says_what_to_do(monkeypatch):
     monkeypatch.setattr("sacrebleu.tokenizers.tokenizer_ja_mecab.MeCab", None)
     with pytest.raises(ValueError, match=r"pip install 'sacrebleu\[ja\]'"):
         evaluate(JAPANESE, [JAPANESE], target_lang="ja")
+
+    def offline(*_):
+        raise OSError("no route")
+
+    monkeypatch.setattr("sacrebleu.tokenizers.tokenizer_spm.TokenizerSPM.__init__", offline)
+    with pytest.raises(ValueError, match=r"cannot fetch .* flores200 tokenizer \(no route\)"):
+        Overlap([JAPANESE], None, None, "flores200")
     with pytest.raises(ValueError, match=r"expected one of .*13a"):
         evaluate(JAPANESE, [JAPANESE], tokenize="moses")
