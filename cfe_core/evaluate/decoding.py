@@ -10,17 +10,7 @@ from transformers import AutoModelForSeq2SeqLM, PreTrainedModel
 from cfe_core.data.parts import Part
 from cfe_core.data.pretrained import load_placed, model_folder
 from cfe_core.data.vocabulary import SOURCE_TAG, Vocabulary
-from cfe_core.evaluate.search import (
-    BATCH_TOKENS,
-    Candidate,
-    Search,
-    divider_for,
-    generate_rows,
-    positions_of,
-    search_options,
-)
-
-__all__ = ["BATCH_TOKENS", "Candidate", "generate_rows", "load_translator", "n_best", "search", "translate"]
+from cfe_core.evaluate.search import Candidate, Search, divider_for, positions_of, search_options
 
 LONGEST_OUTPUT = 256  # tokens, where the generation config sets no limit: `generate` would stop at 20
 

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -40,8 +41,8 @@ def score_targets(
         scored |= {index: Scored(nll, np.ones(len(nll), bool)) for index, nll in batch.items()}
         advance(len(batch), tokens=sum(map(len, batch.values())))
 
-    ours, theirs = (side.tokenizer.convert_ids_to_tokens for side in (student, teacher.splitter))
-    if unlike := [i for i, row in enumerate(rows) if ours(list(targets[i].ids)) != theirs(row[:-1])]:
+    ours, theirs = (cache(side.tokenizer.convert_ids_to_tokens) for side in (student, teacher.splitter))
+    if unlike := [i for i, x in enumerate(rows) if [*map(ours, targets[i].ids)] != [*map(theirs, x[:-1])]]:
         texts = [targets[index].text for index in unlike]
         spans = _student_spans([targets[index] for index in unlike], student), teacher.spans(texts)
         for index, text, own, other in zip(unlike, texts, *spans, strict=True):

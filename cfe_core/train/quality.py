@@ -7,8 +7,8 @@ import torch
 from cfe_core.data.batches import Batches
 from cfe_core.data.by_length import batches_by_length
 from cfe_core.data.store import Store
-from cfe_core.evaluate.decoding import BATCH_TOKENS, generate_rows
 from cfe_core.evaluate.metrics import evaluate
+from cfe_core.evaluate.search import BATCH_TOKENS, generate_rows
 from cfe_core.hf.encoder_decoder import decoder_states
 from cfe_core.train.objectives import likeliest
 from cfe_core.train.step import Step, autocast
@@ -37,7 +37,7 @@ def _accuracy(model: Any, batches: Batches) -> float:
 
 def _bleu(model: Any, pairs: Store, count: int) -> float:
     """Of the first pairs' greedy translations."""
-    vocabulary, lines = pairs.vocabulary, {}
+    vocabulary, lines = pairs.vocabulary, dict[int, str]()
     options = {"num_beams": 1, "length_penalty": 1.0, "early_stopping": False} | vocabulary.language_options
     for batch in batches_by_length(pairs.source.lengths[:count].tolist(), BATCH_TOKENS):
         rows = generate_rows(model, [pairs.source[x].tolist() for x in batch], vocabulary.pad_id, options)
