@@ -21,6 +21,6 @@ class Precision(StrEnum):
 Data = Annotated[Path, Argument(help="A folder made by `cfe prepare`.")]
 Documents = Annotated[Path | None, Option(metavar="FILE", help="The name of each line's document.")]
 Encoding = Annotated[str, Option(help="Of the text that is read, such as cp1252 or utf-16.")]
-DeviceMap = Annotated[str | None, Option(help="For the LLM, as in transformers: auto, cpu or cuda:1.")]
+DeviceMap = Annotated[str | None, Option(help="As in transformers: auto, cpu, cuda:1 and so on.")]
 SourceLang = Annotated[str | None, Option(help="The source language: a tokenizer's tag, or a prompt's word.")]
 TargetLang = Annotated[str | None, Option(help="The target language, likewise.")]

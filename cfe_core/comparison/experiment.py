@@ -118,6 +118,7 @@ class Comparison:
             if recipe.stages:
                 raise ValueError("a comparison is of encoder-decoders, and a recipe with stages trains none")
             recipe.check_all_apply()
+            recipe.check_ends(validated=True)
         if all(SYSTEMS[name].model == PRETRAINED for name in names):
             raise ValueError(f"a comparison needs a system that is fine-tuned: {', '.join(FINE_TUNINGS)}")
         if self.baseline not in (None, *names):

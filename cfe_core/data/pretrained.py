@@ -52,11 +52,15 @@ def load_placed(
     """For inference: where `device_map` says, or else on the best device."""
     if device_map is None:
         return load_model(auto_class, what, name_or_path, dtype=dtype).to(default_device())
-    if find_spec("accelerate") is None:
-        raise ValueError("--device-map needs accelerate: pip install accelerate")
-    if device_map.startswith("cuda") and not torch.cuda.is_available():
-        raise ValueError(f"--device-map {device_map} needs a GPU, and torch sees none")
+    check_device_map(device_map)
     return load_model(auto_class, what, name_or_path, dtype=dtype, device_map=device_map)
+
+
+def check_device_map(device_map: object) -> None:
+    if device_map is not None and find_spec("accelerate") is None:
+        raise ValueError("--device-map needs accelerate: pip install accelerate")
+    if str(device_map).startswith("cuda") and not torch.cuda.is_available():
+        raise ValueError(f"--device-map {device_map} needs a GPU, and torch sees none")
 
 
 def _load(auto_class: Any, what: str, name_or_path: str | Path, **options: Any) -> Any:

@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from cfe_core.data.by_length import batches_by_length
-from cfe_core.data.pretrained import load_config, load_model, load_tokenizer
+from cfe_core.data.pretrained import check_device_map, load_config, load_model, load_tokenizer
 from cfe_core.data.prompts import opening_id
 from cfe_core.data.scores import Origin
 from cfe_core.data.splitting import Span, Splitter, composed
@@ -64,10 +63,7 @@ class Teacher:
         Under `torchrun`, a machine's cards are dealt out among its ranks. Scores know this teacher by its
         files, so after changing its model, make a new `Teacher` of that.
         """
-        if device_map is not None and find_spec("accelerate") is None:
-            raise ValueError("--device-map needs accelerate: pip install accelerate")
-        if str(device_map).startswith("cuda") and not torch.cuda.is_available():
-            raise ValueError(f"--device-map {device_map} needs a GPU, and torch sees none")
+        check_device_map(device_map)
         check_causal(load_config(name_or_path), name_or_path)
         tokenizer = load_tokenizer(name_or_path)
         device, options = _placement(device_map)

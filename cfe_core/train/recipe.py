@@ -146,6 +146,13 @@ class Recipe:
                 )
                 raise ValueError(f"{key} does nothing in a recipe {kind}: leave it out")
 
+    def check_ends(self, validated: bool) -> None:
+        """For an encoder-decoder. A causal model's run ends with its stages."""
+        if not (self.max_steps or self.max_epochs or (self.patience and validated)):
+            raise ValueError(
+                "nothing would end this run: set max_steps, or give --valid to a recipe with patience"
+            )
+
     @classmethod
     def load(cls, name_or_path: str | Path, settings: Iterable[str] = (), **overrides: Any) -> Self:
         """A shipped recipe or a file, changed by `key=value` settings and then by `overrides`."""

@@ -91,10 +91,7 @@ def _check_inputs(recipe: Recipe, store: Store, held_out: Store | None) -> None:
     for pairs in filter(None, (store, held_out)):
         pairs.require_pairs("an encoder-decoder")
         check_same_tokenizer(pairs, store, "validation data")
-    if not (recipe.max_steps or recipe.max_epochs or (recipe.patience and held_out is not None)):
-        raise ValueError(
-            "nothing would end this run: give --max-steps, or --valid for a recipe with patience"
-        )
+    recipe.check_ends(validated=held_out is not None)
 
 
 def _initial_model(init: str | Path, recipe: Recipe, store: Store) -> Any:

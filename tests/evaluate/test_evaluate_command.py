@@ -1,7 +1,6 @@
 import gzip
 import io
 import json
-import os
 import sys
 from pathlib import Path
 
@@ -10,9 +9,9 @@ from sacrebleu import corpus_bleu
 
 from cfe_core.cli import main
 from tests.pretrained import write_lines
+from tests.public import WMT21, needs
 from tests.tokenizers import ENGLISH
 
-WMT21 = Path(os.environ.get("CFE_TEST_DATA", Path(__file__).parents[3] / "shared/data"), "wmt21")
 REFERENCE = ENGLISH[:20]
 ONE, TWO = ([line.replace(word, "ünd") for line in REFERENCE] for word in ("the", "a"))
 
@@ -79,7 +78,7 @@ def test_report_prints_what_evaluate_measured(cfe, tmp_path):
     assert sorted(file.name for file in Path("report").iterdir()) == ["report.md", "report.png"]
 
 
-@pytest.mark.skipif(not WMT21.is_dir(), reason="needs WMT21's de-en submissions in $CFE_TEST_DATA/wmt21")
+@needs(WMT21)
 @pytest.mark.parametrize(
     ("references", "published"),
     [

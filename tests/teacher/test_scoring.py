@@ -1,6 +1,3 @@
-import os
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -13,12 +10,12 @@ from cfe_core.data.store import Store
 from cfe_core.data.vocabulary import Vocabulary
 from cfe_core.teacher import Teacher, job, score
 from tests.pretrained import language_model, store_of
+from tests.public import NTREX, needs
 from tests.teacher.teachers import TEXTS, stock_nll, teacher_of
 from tests.tokenizers import BUILDERS, ENGLISH, vocabulary
 
 pytestmark = pytest.mark.filterwarnings("ignore:Recommended. pip install sacremoses")
 SMOL = "HuggingFaceTB/SmolLM2-135M"
-NTREX = Path(os.environ.get("CFE_TEST_DATA", Path(__file__).parents[3] / "shared/data"), "ntrex")
 needs_smol = pytest.mark.skipif(
     not try_to_load_from_cache(SMOL, "model.safetensors"), reason=f"{SMOL} is not downloaded"
 )
@@ -140,7 +137,7 @@ class Unigram:
 
 
 @needs_smol
-@pytest.mark.skipif(not NTREX.is_dir(), reason=f"NTREX is not in {NTREX}")
+@needs(NTREX)
 def test_on_real_news_in_four_languages_groups_sum_to_the_sentence(tmp_path, monkeypatch):
     files = (NTREX / f"news.{language}" for language in ("en", "de", "ru", "zh"))
     texts = [line for file in files for line in file.read_bytes().decode().split("\r\n")[:-1]]
