@@ -10,7 +10,7 @@ NATIVE := CFE_CUDA_MODULE="$$(ls "$(CURDIR)"/build/native/_native*.so 2>/dev/nul
 OLD_CARD = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -E '^([56]\.|7\.[0-2])')
 OLD_CARD_INDEX ?= https://download.pytorch.org/whl/cu126
 
-.PHONY: demo install cuda-12 test lint bench roofline gpu-kernels gpu-check gpu-sanitize gpu-tune gpu-peers
+.PHONY: demo install cuda-12 test lint bench bench-full bench-peers roofline gpu-kernels gpu-check gpu-sanitize gpu-tune gpu-peers
 
 demo: $(READY)
 	$(BIN)/cfe demo
@@ -33,9 +33,18 @@ lint: $(READY)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
+# A few minutes. The suite prints its own table, so pytest-benchmark's is left out.
 bench: $(READY)
-	mkdir -p "$(OUT)"
-	$(BIN)/pytest bench --benchmark-quiet --benchmark-json="$(OUT)/bench.json" $(ARGS)
+	$(BIN)/pytest bench --benchmark-quiet --results="$(OUT)/bench.json" $(ARGS)
+
+bench-full: $(READY)
+	$(BIN)/pytest bench --benchmark-quiet --results="$(OUT)/bench.json" --full $(ARGS)
+
+# Each peer that installs. One that does not is listed as skipped in the results.
+bench-peers: $(READY)
+	for peer in seqpacker $$(command -v nvidia-smi >/dev/null && echo liger-kernel cut-cross-entropy quack-kernels); do \
+		$(BIN)/pip install --quiet --constraint constraints.txt $$peer || echo "$$peer did not install"; \
+	done
 
 roofline: $(READY)
 	$(BIN)/python -m bench.roofline $(ARGS)

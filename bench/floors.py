@@ -2,6 +2,30 @@
 
 import torch
 
+from bench.result_file import FLOOR, PEAK
+
+SQUARE = 8192  # a product of this side runs at a card's peak rate
+
+
+def bounds(layers, device, dtype):
+    """For `race`: the floor, and on a GPU as many multiplications in products that suit it best."""
+    peak = {PEAK: lambda: at_the_peak_rate(layers, device, dtype)} if device.type == "cuda" else {}
+    return {FLOOR: lambda: products(layers, device, dtype), **peak}
+
+
+def at_the_peak_rate(layers, device, dtype, side=SQUARE):
+    total = sum(
+        outputs * inputs * (rows + 2 * with_gradient) for outputs, inputs, rows, with_gradient in layers
+    )
+    whole, rest = divmod(round(total / side**2), side)
+    left, right, out = torch.randn(3, side, side, device=device, dtype=dtype)
+
+    def work():
+        for rows in [side] * whole + [rest]:
+            torch.mm(left[:rows], right, out=out[:rows])
+
+    return work
+
 
 def products(layers, device, dtype):
     """For each layer's (outputs, inputs, rows, rows with a gradient): its product, and its two gradients."""

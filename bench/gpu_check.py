@@ -131,7 +131,7 @@ def main() -> int:
     results |= {name: job.finish() for name, job in (jobs if crowded else list(jobs))}
     for name in (name for name in parts if name not in TESTS):
         seconds, arguments = (BENCHMARKS | ON_REQUEST)[name]
-        arguments = [*arguments, "--benchmark-quiet", f"--benchmark-json={out / name}.json"]
+        arguments = [*arguments, "--full", "--benchmark-quiet", f"--results={out / name}.json"]
         arguments += ["--tiny", "--no-compile"] * options.rehearse
         if (left := deadline - time.monotonic()) > 0:
             results[name] = Job(arguments, min(seconds, left), device).finish()

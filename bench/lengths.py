@@ -1,6 +1,8 @@
 """Lengths in tokens of sentences and their translations, end token included, as [languages, count]."""
 
+import functools
 import io
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +27,7 @@ def fitted(count: int) -> np.ndarray:
     return np.rint(mean * np.exp(sigma * normal - sigma**2 / 2)).clip(2, LONGEST_NEWS).astype(np.int64)
 
 
-def measured(files: list[Path]) -> np.ndarray:
+def measured(files: tuple[Path, ...]) -> np.ndarray:
     """The lines of aligned files, one a language, under a vocabulary learnt from them."""
     texts = [file.read_bytes().decode("utf-8").removesuffix("\n").split("\n") for file in files]
     counts = [len(text) for text in texts]
@@ -50,8 +52,16 @@ def sampled(lengths: np.ndarray, count: int) -> np.ndarray:
     return lengths[:, np.random.default_rng(0).integers(lengths.shape[1], size=count)]
 
 
-def origin(files: list[Path]) -> str:
-    """Which lengths these are, for the results."""
-    if files:
-        return f"real, from {', '.join(file.name for file in files)}"
-    return f"log-normals fitted to NTREX ({', '.join(NEWS)})"
+@functools.cache
+def lengths_of(files: tuple[Path, ...]) -> Callable[[int], np.ndarray]:
+    return functools.partial(sampled, measured(files)) if files else fitted
+
+
+def described(files: tuple[Path, ...], name: str) -> dict:
+    """Which lengths these are, for the results: each language's, and nothing of the files' names or text."""
+    lengths = lengths_of(files)(10_000)
+    return {
+        "name": name if files else "log-normal lengths fitted to NTREX",
+        "mean tokens": lengths.mean(1).round(1).tolist(),
+        "deviation": lengths.std(1).round(1).tolist(),
+    }

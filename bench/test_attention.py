@@ -14,15 +14,7 @@ from cfe_core.devices import default_device, fastest_dtype
 DEVICE = default_device()
 GPU = DEVICE.type == "cuda"
 DTYPE = fastest_dtype(DEVICE)
-BASE, GROUPED = (8, 8, 64), ((32, 8, 128) if GPU else (4, 1, 128))  # query heads, key heads, head_dim
-LARGE, LONG = (32768, 16384) if GPU else (16384, 6144)
 LONG_SEGMENTS = np.array([2300, 3333, 2048, 4096, 2777])
-MASKS = ("bidirectional", "causal", "cross")
-CASES = [
-    *(("sentences", mask, tokens, BASE) for tokens in (3584, LARGE) for mask in MASKS),
-    *((kind, mask, LONG, BASE) for kind in ("long", "mixed") for mask in MASKS[:2]),
-    ("long", "causal", LONG, GROUPED),
-]
 LAUNCHES = (
     {
         "eager": functools.partial(launching.in_bursts, launching.repeated),
@@ -68,20 +60,21 @@ def floor(shape, q, k, launch):
 
 
 def agrees(name, results, ours):
-    return name == "floor" or all(
+    return all(
         (theirs.float() - expected.float()).norm() < 0.02 * expected.float().norm()
         for theirs, expected in zip(results, ours, strict=True)
     )
 
 
 @pytest.mark.parametrize("launch", LAUNCHES)
-@pytest.mark.parametrize(
-    ("kind", "mask", "tokens", "heads"),
-    CASES,
-    ids=lambda x: "x".join(map(str, x)) if isinstance(x, tuple) else None,
-)
-def test_attention(race, tiny, lengths, kind, mask, tokens, heads, launch):
+def test_attention(race, tiny, lengths, attention, launch):
+    kind, mask, tokens, heads = attention
     source, target = segments(kind, 256 if tiny else tokens, lengths, LONG_SEGMENTS // (32 if tiny else 1))
+    # With long segments, a bucket for each is the loop.
+    race_attention(race, source, target, mask, heads, launch, lambda x: kind != "long" or "bucketed" not in x)
+
+
+def race_attention(race, source, target, mask, heads, launch, keep):
     sides = {"bidirectional": (source, source), "causal": (target, target), "cross": (target, source)}[mask]
     heads_q, heads_k, head_dim = heads
     shape = attention_peers.Shape(*sides, mask == "causal", DEVICE, DTYPE, heads_q // heads_k)
@@ -103,11 +96,7 @@ def test_attention(race, tiny, lengths, kind, mask, tokens, heads, launch):
         return work
 
     peers = attention_peers.ON_A_GPU if GPU else attention_peers.ON_A_CPU
-    rivals = {
-        name: functools.partial(with_gradients, peer)
-        for name, peer in peers.items()
-        if not (kind == "long" and "bucketed" in name)  # a bucket for each segment is the loop
-    }
+    rivals = {name: functools.partial(with_gradients, peer) for name, peer in peers.items() if keep(name)}
     rivals["floor"] = lambda: floor(shape, q, k, LAUNCHES[launch])
-    rounds = 7 if tokens < LONG and not GPU else 3
-    race(with_gradients(ours), rivals, agrees, rounds, LAUNCHES[launch])
+    rounds = 7 if len(q) < 4096 and not GPU else 3
+    race(with_gradients(ours), rivals, agrees, rounds, LAUNCHES[launch], memory=True)

@@ -8,10 +8,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM, LlamaConfig
 
 import cfe_core as cfe
-from bench.floors import products
+from bench.floors import bounds
+from bench.llamas import llama
 from bench.test_step import sorted_batch
 from cfe_core.devices import default_device
 from cfe_core.packed import IGNORE, PackedRows
@@ -21,9 +21,7 @@ from cfe_core.train.step import Step, autocast, product_type
 DEVICE = default_device()
 GPU = DEVICE.type == "cuda"
 PROMPT = 8  # the template's tokens
-# Width, layers, heads, feed-forward, vocabulary, a row's tokens, a batch's rows, a step's batches.
-SIZES = (2048, 24, 16, 5504, 32000, 2048, 2, 4) if GPU else (256, 4, 4, 688, 32000, 2048, 1, 1)
-TINY = (32, 1, 2, 32, 100, 320, 1, 2)
+TINY = ("tiny", 320, 1, 2)
 
 
 def examples_of(lengths, vocabulary):
@@ -113,17 +111,10 @@ def with_flash(model):
     return twin
 
 
-def test_e3_step(request, race, tiny, lengths):
-    width, layers, heads, feed_forward, vocabulary, row, rows, batches = TINY if tiny else SIZES
-    config = LlamaConfig(
-        vocab_size=vocabulary,
-        hidden_size=width,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        intermediate_size=feed_forward,
-    )
-    with DEVICE:
-        model = AutoModelForCausalLM.from_config(config)
+def test_e3_step(request, race, tiny, lengths, e3):
+    size, row, rows, batches = TINY if tiny else e3
+    model = llama(size, DEVICE)
+    vocabulary = model.config.vocab_size
     recipe = Recipe(label_smoothing=0.0, learning_rate=1e-9, cuda_graph=False)  # the loss stays comparable
     dtype, optimizer = product_type(recipe, DEVICE), torch.optim.AdamW(model.parameters(), 1e-12, fused=True)
     corpus = lengths(100_000)[:2] + np.array([[PROMPT], [0]])
@@ -133,7 +124,8 @@ def test_e3_step(request, race, tiny, lengths):
     ids, labels = (torch.cat([x[name] for x in examples]) for name in ("input_ids", "labels"))
 
     def ours():
-        compiles = GPU and not request.config.getoption("--no-compile")
+        options = request.config.option
+        compiles = GPU and dtype == torch.bfloat16 and options.full and not options.no_compile
         step = Step(cfe.hf.patch(twin_of(model)), dataclasses.replace(recipe, compile=compiles))
         rows = ids, labels, torch.from_numpy(chosen.sum(0)), DEVICE
         return lambda: step((PackedRows.of(*rows) for _ in range(batches)), batches * targets, 1)["loss"]
@@ -150,13 +142,13 @@ def test_e3_step(request, race, tiny, lengths):
 
         return step
 
-    def floor():
+    def layers():
         linears = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
         shapes = [(*x.weight.shape, *[targets if x is model.lm_head else len(ids)] * 2) for x in linears]
-        return products(shapes * batches, DEVICE, dtype)
+        return shapes * batches
 
     def agrees(name, loss, ours):
-        return name == "floor" or "sorted" in name or loss.item() == pytest.approx(ours.item(), rel=1e-3)
+        return "sorted" in name or loss.item() == pytest.approx(ours.item(), rel=1e-3)
 
     alike, unpadded = examples_of(sorted_batch(corpus, len(ids)), vocabulary), with_flash if GPU else twin_of
     rivals = {
@@ -165,7 +157,7 @@ def test_e3_step(request, race, tiny, lengths):
         "stock, a length-sorted batch": lambda: plain_loop(padded(alike)),
         "stock, padding-free": lambda: plain_loop(flattened(examples), unpadded(model)),
         "TRL's packing, padding-free": lambda: plain_loop(packed_by_trl(examples, row), unpadded(model)),
-        "floor": floor,
+        **bounds(layers(), DEVICE, dtype),
     }
     if GPU:
         rivals["padding-free + Liger"] = lambda: plain_loop(flattened(examples), *with_liger(unpadded(model)))

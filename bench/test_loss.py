@@ -16,11 +16,7 @@ from cfe_core.devices import default_device, fastest_dtype
 DEVICE = default_device()
 GPU = DEVICE.type == "cuda"
 DTYPE = fastest_dtype(DEVICE)
-HEADS = (
-    [(4096, 512, 32000), (4096, 1024, 58101), (4096, 2048, 256000), (4096, 4096, 128256), (4096, 5120, 32000)]
-    if GPU
-    else [(2048, 512, 32000), (200, 512, 32000), (1500, 1024, 58101), (512, 512, 256000), (512, 5120, 32000)]
-)
+TINY = (32, 16, 100)
 
 
 def problem(tokens, width, vocabulary, passes=1, dtype=DTYPE):
@@ -61,40 +57,40 @@ def agrees(name, results, ours):
         0.1 if name == "F.linear_cross_entropy" else 0.03,
         *[0.2 if "approximate" in name else 0.03] * (len(ours) - 1),
     ]
-    return name == "floor" or all(
-        (theirs.float() - expected.float()).norm() < tolerance * expected.float().norm()
+    return all(
+        (theirs.float() - expected.float()).norm() <= tolerance * expected.float().norm()
         for theirs, expected, tolerance in zip(results, ours, tolerances, strict=True)
     )
 
 
-@pytest.mark.parametrize("sizes", HEADS, ids=lambda sizes: "x".join(map(str, sizes)))
-def test_linear_cross_entropy(race, tiny, sizes):
-    leaves, target = problem(*((32, 16, 100) if tiny else sizes))
+def test_linear_cross_entropy(race, tiny, head):
+    leaves, target = problem(*(TINY if tiny else head))
     run = functools.partial(with_gradients, leaves)
     rivals = loss_peers.builders(DEVICE, lambda loss: lambda h, w: loss(h, w, target, 0.0, "mean"), run)
     rivals["floor"] = lambda: floor(*leaves, len(target))
-    race(run(lambda h, w: cfe.linear_cross_entropy(h, w, target)), rivals, agrees, rounds=5)
+    race(run(lambda h, w: cfe.linear_cross_entropy(h, w, target)), rivals, agrees, rounds=5, memory=True)
 
 
-@pytest.mark.parametrize("hinge", ["tokens", "groups"])
-def test_cfe_loss(race, tiny, hinge):
-    leaves, target = problem(*((32, 16, 100) if tiny else (3584 if GPU else 2048, 512, 32000)), passes=2)
+def race_cfe_loss(race, sizes, grouped=False, closed=0.5, keep=lambda name: True):
+    leaves, target = problem(*sizes, passes=2)
     tokens = len(target)
-    # Groups of 1.5 tokens, as between two real tokenizers. Every other hinge is closed.
-    ids = (
-        torch.arange(tokens, device=DEVICE) * 2 // 3
-        if hinge == "groups"
-        else torch.arange(tokens, device=DEVICE)
-    )
-    is_open = (torch.randperm(tokens, device=DEVICE) % 2 == 0)[ids]
-    teacher = torch.where(is_open, 1.0, 40.0)
-    groups = ids if hinge == "groups" else None
+    # Groups of 1.5 tokens, as between two real tokenizers.
+    ids = torch.arange(tokens, device=DEVICE) * 2 // (3 if grouped else 2)
+    is_open = (torch.randperm(tokens, device=DEVICE) >= closed * tokens)[ids]
+    teacher, groups = torch.where(is_open, 1.0, 40.0), ids if grouped else None
     run = functools.partial(with_gradients, leaves)
     rivals = loss_peers.builders(
         DEVICE, lambda loss: loss_peers.cfe(loss, target, teacher, 0.1, 0.1, groups), run
     )
+    rivals = {name: build for name, build in rivals.items() if keep(name)}
     rivals["floor"] = lambda: floor(*leaves[1:], tokens, int(is_open.sum()))
-    race(run(lambda h, f, w: cfe.cfe_loss(h, f, w, target, teacher, groups=groups).total), rivals, agrees)
+    ours = run(lambda h, f, w: cfe.cfe_loss(h, f, w, target, teacher, groups=groups).total)
+    race(ours, rivals, agrees, memory=True)
+
+
+def test_cfe_loss(race, tiny, hinge):
+    kind, tokens = hinge
+    race_cfe_loss(race, TINY if tiny else (tokens, 512, 32000), grouped=kind == "groups")
 
 
 def workspace_bytes(name, tokens, width, vocabulary):
@@ -122,8 +118,8 @@ def workspace_bytes(name, tokens, width, vocabulary):
 @pytest.mark.skipif(
     not GPU and not Path("/proc/self/clear_refs").exists(), reason="needs Linux's peak memory"
 )
-def test_workspace(benchmark, report, tiny):
-    tokens, *head = (64, 16, 100) if tiny else (16384, 512, 32000)
+def test_workspace(benchmark, report, tiny, workspace):
+    tokens, *head = (64, 16, 100) if tiny else (workspace, 512, 32000)
     cases = {
         "ours": ("ours", tokens),
         "ours, a quarter of the tokens": ("ours", tokens // 4),

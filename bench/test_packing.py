@@ -4,7 +4,6 @@ import functools
 import os
 
 import numpy as np
-import pytest
 
 import cfe_core as cfe
 
@@ -47,9 +46,8 @@ def rows_of(name, result, pairs):
     return [pairs[row] for row in (np.split(*result) if name.startswith("seqpacker") else result)]
 
 
-@pytest.mark.parametrize("capacity", [512, 2048, 4096])
-@pytest.mark.parametrize("count", [1000, 30_000, 1_000_000])
-def test_pack(benchmark, race, report, lengths, tiny, count, capacity):
+def test_pack(race, report, lengths, tiny, packing):
+    count, capacity = packing
     pairs = lengths(200 if tiny else count)[:2].sum(0)
     fills = {}
 
@@ -69,4 +67,4 @@ def test_pack(benchmark, race, report, lengths, tiny, count, capacity):
         for strategy, name in STRATEGIES.items()
     }
     race(ours, rivals, agrees, rounds=3 if count > 100_000 else 15)
-    report("%", fills, benchmark.extra_info["skipped"])
+    report("%", fills)

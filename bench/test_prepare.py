@@ -1,11 +1,10 @@
 """`cfe prepare` given a tokenizer, beside SentencePiece's own encoding; then `cfe train` to its first step.
 
-CFE_BENCH_PAIRS=300000,3000000 sets the sizes. The text is made up, with a vocabulary as open as a crawl's.
+The text is made up, with a vocabulary as open as a crawl's.
 With `--text` twice it is those files over and over, which has fewer different words and so flatters us.
 """
 
 import io
-import os
 import subprocess
 import sys
 import time
@@ -21,7 +20,6 @@ from cfe_core.data.corpus import read_lines
 from cfe_core.data.store import Store
 from cfe_core.data.vocabulary import Vocabulary
 
-SIZES = [int(size) for size in os.environ.get("CFE_BENCH_PAIRS", "300000,3000000").split(",")]
 PIECES, LESSONS = 16_000, 29_000  # of both vocabularies, and the pairs that they are learnt from
 BATCH = 20_000  # lines
 POLL = 0.05  # seconds
@@ -93,11 +91,8 @@ def command(*arguments, until=lambda: False):
     return seconds, peak
 
 
-@pytest.mark.parametrize("count", SIZES)
-def test_prepare(benchmark, report, pytestconfig, tiny, tmp_path, count):
-    if tiny and count != SIZES[0]:
-        pytest.skip("--tiny has one size")
-    count, data, log = 500 if tiny else count, tmp_path / "data", tmp_path / "run" / "log.jsonl"
+def test_prepare(benchmark, report, pytestconfig, tiny, tmp_path, pairs):
+    count, data, log = 500 if tiny else pairs, tmp_path / "data", tmp_path / "run" / "log.jsonl"
     files = write_corpus(tmp_path, count, pytestconfig.getoption("--text"))
     model = learn(files, 300 if tiny else PIECES, tmp_path / "tokenizer")
     options = "--source", files[0], "--target", files[1], "--tokenizer", tmp_path / "tokenizer", "--out", data
@@ -122,4 +117,4 @@ def test_prepare(benchmark, report, pytestconfig, tiny, tmp_path, count):
         "cfe train tiny, to its first step": first_step,
     }
     report("s", {name: float(value) for name, value in figures.items()})
-    report("MB", {"ours": max(peaks) / 1e6})
+    report("MiB", {"ours": max(peaks) / 2**20})

@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from tokenizers import ByteLevelBPETokenizer, Tokenizer
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM, LlamaConfig, TokenizersBackend
+from transformers import TokenizersBackend
 
+from bench.llamas import llama
 from cfe_core.data.scores import SCORES
 from cfe_core.data.store import Pair, Store
 from cfe_core.data.vocabulary import Vocabulary
@@ -19,22 +20,16 @@ from cfe_core.packed import IGNORE
 from cfe_core.teacher import Teacher, score
 
 DEVICE = default_device()
-GPU = DEVICE.type == "cuda"
-# Width, layers, heads, key heads, feed-forward, vocabulary, the corpus's tokens. The CPU's model is a quarter
-# of SmolLM2-135M: its layers, with the same share of the work in the head.
-SIZES = (2048, 24, 16, 16, 5504, 32000, 100_000) if GPU else (576, 8, 9, 3, 1536, 12288, 4000)
-TINY = (32, 1, 2, 1, 32, 400, 300)
-FILE_ORDER = (16, 64) if GPU else (2, 4, 8, 32)  # sentences a batch
-SORTED = (64, 256) if GPU else (8, 16)
+TINY = ("tiny", 300)
 
 
-def corpus(files, lengths):
+def corpus(files, lengths, tokens):
     """The lines of the targets' file. Without one, random words: they share no openings, so we gain less."""
     if files:
         return files[1].read_text(encoding="utf-8").replace("\r", "").strip("\n").split("\n")[:50_000]
     generator = np.random.default_rng(0)
     words = ["".join(generator.choice(list("bcdfgklmnprstaeiou"), 4)) for _ in range(1000)]
-    return [" ".join(generator.choice(words, length - 1)) for length in lengths(2000 + SIZES[-1] // 20)[1]]
+    return [" ".join(generator.choice(words, length - 1)) for length in lengths(2000 + tokens // 20)[1]]
 
 
 def vocabulary_of(texts, pieces):
@@ -61,10 +56,10 @@ def stock_loop(model, tokenizer, texts, size, by_length):
     return np.concatenate([results[index] for index in range(len(rows))])
 
 
-def forward_products(model, tokens):
+def forward_products(model, tokens, rows_at_once):
     """The linear layers alone, on every token of the corpus and in large batches."""
     weights = [x.weight.detach() for x in model.modules() if isinstance(x, torch.nn.Linear)]
-    batches = -(-tokens // (16_384 if GPU else 1024))
+    batches = -(-tokens // rows_at_once)
     rows = tokens // batches
     inputs = {x.shape[1]: x.new_empty(rows, x.shape[1]).normal_() for x in weights}
     outputs = {len(x): x.new_empty(rows, len(x)) for x in weights}
@@ -76,24 +71,15 @@ def forward_products(model, tokens):
     return run
 
 
-def test_score(request, race, tiny, lengths, tmp_path, monkeypatch):
-    width, layers, heads, key_heads, feed_forward, pieces, tokens = TINY if tiny else SIZES
-    texts = corpus(request.config.getoption("--text"), lengths)
-    vocabulary = vocabulary_of(texts, pieces)
+def test_score(request, race, preset, tiny, lengths, tmp_path, monkeypatch, scored):
+    size, tokens = TINY if tiny else scored
+    model = llama(size, DEVICE, dtype=fastest_dtype(DEVICE))
+    texts = corpus(request.config.getoption("--text"), lengths, tokens)
+    vocabulary = vocabulary_of(texts, model.config.vocab_size)
     rows = vocabulary.target.encode(texts)
     count = np.cumsum([len(row) for row in rows]).searchsorted(tokens)
     texts, rows = texts[:count], rows[:count]
     store = Store.write(tmp_path / "data", vocabulary, [list(map(Pair, rows, rows, texts))])
-    config = LlamaConfig(
-        vocab_size=pieces,
-        hidden_size=width,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        num_key_value_heads=key_heads,
-        intermediate_size=feed_forward,
-    )
-    with DEVICE:
-        model = AutoModelForCausalLM.from_config(config, dtype=fastest_dtype(DEVICE))
     teacher = Teacher(model, vocabulary.tokenizer, "random")
     # Hashing the weights belongs to loading them, which is timed for nobody.
     monkeypatch.setattr(teacher, "origin", functools.cache(teacher.origin))
@@ -107,9 +93,9 @@ def test_score(request, race, tiny, lengths, tmp_path, monkeypatch):
 
     def agrees(name, nll, ours):
         rounding = 1e-3 if model.dtype == torch.float32 else 0.3
-        return name == "floor" or nll == pytest.approx(ours, abs=rounding)
+        return nll == pytest.approx(ours, abs=rounding)
 
-    rivals = {f"stock, file order, {size} a batch": loop(size, False) for size in FILE_ORDER}
-    rivals |= {f"stock, length-sorted, {size} a batch": loop(size, True) for size in SORTED}
-    rivals["floor"] = lambda: forward_products(model, len(store.target.tokens))
-    race(ours, rivals, agrees, rounds=3)
+    rivals = {f"stock, file order, {size} a batch": loop(size, False) for size in preset.file_order}
+    rivals |= {f"stock, length-sorted, {size} a batch": loop(size, True) for size in preset.by_length}
+    rivals["floor"] = lambda: forward_products(model, len(store.target.tokens), preset.rows_at_once)
+    race(ours, rivals, agrees, rounds=3, memory=True)

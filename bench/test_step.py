@@ -2,13 +2,17 @@
 
 import copy
 import dataclasses
+import functools
+import gc
 
 import numpy as np
 import pytest
 import torch
 
 from bench import assembly
-from bench.floors import products
+from bench.floors import bounds
+from bench.launching import repeated
+from bench.memory import peak_mib
 from cfe_core.data.batches import Batches
 from cfe_core.data.scores import Scores
 from cfe_core.data.store import Sentences
@@ -19,13 +23,6 @@ from cfe_core.train.models import transformer
 from cfe_core.train.recipe import Recipe
 
 DEVICE = default_device()
-GPU = DEVICE.type == "cuda"
-FASTEST = str(fastest_dtype(DEVICE)).removeprefix("torch.")
-CASES = (
-    [("no padding", 3584, FASTEST), ("random", 3584, FASTEST), ("no padding", 16384, FASTEST)]
-    if GPU
-    else [("no padding", 2048, FASTEST), ("random", 2048, FASTEST), ("no padding", 2048, "float32")]
-)
 
 
 def corpus(lengths, tokens, vocabulary):
@@ -48,8 +45,8 @@ def sorted_batch(lengths, tokens):
     return lengths[:, slice(*ends.searchsorted([middle - tokens / 2, middle + tokens / 2]))]
 
 
-def floor(model, data, pairs, dtype):
-    """The step's matrix products alone, each with its two gradients, less those of the closed hinges."""
+def layers_of(model, data, pairs):
+    """The step's matrix products, for `bounds`. Closed hinges have no gradients."""
     source, target = (int(side.lengths[pairs].sum()) for side in (data.source, data.target))
     open_hinges = sum(int((data.scores.nll[data.target.span(pair)] < 10).sum()) for pair in pairs)
     shapes = [(*model.lm_head.weight.shape, 2 * target, target + open_hinges)]
@@ -60,12 +57,13 @@ def floor(model, data, pairs, dtype):
             )
             rows = source if reads_source else target if "encoder_attn" in name else 2 * target
             shapes.append((*module.weight.shape, rows, rows))
-    return products(shapes, DEVICE, dtype)
+    return shapes
 
 
-@pytest.mark.parametrize(("kind", "tokens", "precision"), list(dict.fromkeys(CASES)))
-def test_cfe_step(race, tiny, lengths, kind, tokens, precision):
-    recipe, vocabulary = Recipe(precision=precision, positions=256), 32000
+def test_cfe_step(race, report, tiny, lengths, step):
+    kind, tokens, precision = step
+    dtype = fastest_dtype(DEVICE) if precision == "fastest" else getattr(torch, precision)
+    recipe, vocabulary = Recipe(precision=str(dtype).removeprefix("torch."), positions=256), 32000
     if tiny:
         recipe, vocabulary, tokens = (
             dataclasses.replace(recipe, width=32, layers=1, feed_forward=32),
@@ -92,7 +90,7 @@ def test_cfe_step(race, tiny, lengths, kind, tokens, precision):
 
     def agrees(name, loss, ours):
         # Loosely, since each draws its own dropout.
-        other_work = name in ("floor", "stock, one pass without CFE", "stock, a length-sorted batch")
+        other_work = name in ("stock, one pass without CFE", "stock, a length-sorted batch")
         return other_work or loss.item() == pytest.approx(ours.item(), rel=0.1 if tiny else 0.01)
 
     rivals = {
@@ -101,6 +99,15 @@ def test_cfe_step(race, tiny, lengths, kind, tokens, precision):
         "stock, one pass without CFE": lambda: stock_step(model, recipe, one_pass),
         **({"stock, a length-sorted batch": length_sorted} if kind == "random" else {}),
         **assembly.builders(model, recipe, batch),
-        "floor": lambda: floor(model, data, pairs, getattr(torch, precision)),
+        **bounds(layers_of(model, data, pairs), DEVICE, dtype),
     }
-    race(our_step(model, recipe, data, pairs), rivals, agrees, rounds=5)
+
+    def from_the_start(build):
+        """A step keeps weights, moments and perhaps a graph's pool, so its memory counts from its making."""
+        gc.collect()
+        return peak_mib(lambda: repeated(build(), 2)(), DEVICE)
+
+    ours = functools.partial(our_step, model, recipe, data, pairs)
+    peaks = {"ours": from_the_start(ours), "stock": from_the_start(rivals["stock"])}
+    race(ours(), rivals, agrees, rounds=5)
+    report("MiB", peaks)

@@ -7,11 +7,10 @@ import sys
 import time
 
 import numpy as np
-import pytest
 import torch
 
+from bench.translators import prepared
 from cfe_core.data.batches import Batches
-from cfe_core.data.prepare import prepare
 from cfe_core.devices import default_device
 from cfe_core.hf import patch
 from cfe_core.train import Recipe
@@ -19,20 +18,7 @@ from cfe_core.train.models import new_model
 from cfe_core.train.step import Step
 
 DEVICE = default_device()
-GPU = DEVICE.type == "cuda"
 LINES = 3  # logged after the first, which holds the warm-up
-
-
-def prepared(folder, lengths, words):
-    """Sentences of made-up words, of which the tokenizer learns each as one piece."""
-    generator, letters = np.random.default_rng(0), np.array(list("abcdefghijklmnopqrstuvwxyz"))
-    lexicon = np.array(["".join(word) for word in generator.choice(letters, (words, 4))])
-    files = folder / "source", folder / "target"
-    for file, side in zip(files, lengths, strict=False):
-        file.write_text(
-            "".join(" ".join(generator.choice(lexicon, n)) + "\n" for n in side), encoding="utf-8"
-        )
-    return prepare(files[:1], files[1:], folder / "data", vocab_size=words).store
 
 
 def bare_rates(recipe, store):
@@ -48,12 +34,11 @@ def bare_rates(recipe, store):
         yield sum(tokens for _, tokens in batches) / (time.perf_counter() - start)
 
 
-@pytest.mark.parametrize("name", ["tiny", "base"] if GPU else ["tiny"])
-def test_train_command(benchmark, report, tiny, lengths, tmp_path, name):
-    every = 1 if tiny else 50 if GPU else 6
+def test_train_command(benchmark, report, preset, tiny, lengths, tmp_path, trained):
+    name, every = trained, 1 if tiny else preset.log_every
     settings = [f"log_every={every}", f"max_steps={every * (1 + LINES)}"] + ["batch_tokens=64"] * tiny
     recipe = Recipe.load(name, settings)
-    store = prepared(tmp_path, lengths(recipe.max_steps * recipe.batch_tokens // 16), 60 if tiny else 6000)
+    store = prepared(tmp_path, lengths(recipe.max_steps * recipe.batch_tokens // 16), tiny)
     rates = {"ours": [], "the bare step": []}
 
     def both():

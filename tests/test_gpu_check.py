@@ -12,6 +12,7 @@ import torch
 
 from bench import assembly
 from bench.lengths import fitted
+from bench.result_file import cases_of
 from bench.test_step import corpus
 from cfe_core.demo.comparison import padded, stock_loss
 from cfe_core.train.models import transformer
@@ -31,9 +32,14 @@ def test_a_rehearsal_reports_every_part(tmp_path):
     assert result.returncode == 0, (tmp_path / "gpu-check.log").read_text()
     assert [line.split()[:2] for line in result.stdout.splitlines()[-6:]] == [[name, "ok"] for name in names]
     assert "SDPA bucketed by 8" in result.stdout
-    assert "cfe_loss[groups]" in result.stdout
-    steps = json.loads((tmp_path / "step-speed.json").read_text())["benchmarks"]
-    assert {"ours", "stock", "floor", "patched model in a plain loop"} <= steps[0]["extra_info"]["ms"].keys()
+    assert "cfe_loss[groups-" in result.stdout
+    written = (tmp_path / "step-speed.json").read_text(encoding="utf-8")
+    step = next(iter(cases_of(json.loads(written)).values()))
+    assert {"ours", "stock", "floor", "patched model in a plain loop"} <= step["figures"]["ms"].keys()
+    assert step["figures"]["MiB"]["ours"] > 0
+    assert step["skipped"]["compiled assembly: padded"] == "left out of this run"
+    assert step["run"]["mode"] == "tiny"
+    assert "/" not in written
 
 
 @pytest.mark.parametrize("variant", assembly.ON_A_CPU)

@@ -1,0 +1,135 @@
+"""What a run does between its steps: validating, saving and resuming, beside stock parts."""
+
+import copy
+import os
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForSeq2SeqLM
+
+from bench.translators import prepared, translator
+from cfe_core.data.batches import Batches
+from cfe_core.data.store import Sentences
+from cfe_core.demo.comparison import padded, stock_loss
+from cfe_core.hf import patch
+from cfe_core.train.models import saved_model
+from cfe_core.train.parallel.ranks import Ranks
+from cfe_core.train.run import Run, claimed
+from cfe_core.train.step import Step, autocast
+
+
+@pytest.fixture
+def store(lengths, tiny, tmp_path):
+    return prepared(tmp_path, lengths(50 if tiny else 3000) // (4 if tiny else 1) + 1, tiny)
+
+
+def our_step(model, recipe):
+    return Step(patch(model, label_smoothing=recipe.label_smoothing), recipe)
+
+
+def first_pairs(store, count, recipe):
+    sides = (Sentences(x.tokens, np.cumsum([0, *x.lengths[:count]])) for x in (store.source, store.target))
+    return Batches(*sides, recipe.batch_tokens, store.vocabulary.start_id)
+
+
+def test_validate(race, tiny, store, held_out):
+    name, count = held_out
+    recipe, model = translator(name, store.vocabulary, tiny)
+    step, data = our_step(copy.deepcopy(model), recipe), first_pairs(store, count, recipe)
+    tokens, order = int(data.target.lengths.sum()), np.lexsort((data.source.lengths, data.target.lengths))
+    model.eval()
+
+    @torch.no_grad()
+    def stock(size):
+        with autocast(step.device, step.dtype):
+            batches = np.split(order, range(size, len(order), size))
+            sums = [stock_loss(model, recipe, **padded(data, x, model)) * data.labels_in(x) for x in batches]
+        return float(sum(sums)) / tokens
+
+    peers = {f"stock, length-sorted, {n} a batch": lambda n=n: lambda: stock(n) for n in (16, 64)}
+    race(
+        lambda: step.evaluate((data.load(x, step.device) for x in data.epoch()), tokens),
+        peers,
+        lambda _, theirs, ours: (
+            theirs == pytest.approx(ours, rel=1e-4 if step.dtype == torch.float32 else 1e-2)
+        ),
+        rounds=3,
+        memory=True,
+    )
+
+
+@pytest.fixture
+def stepped(tiny, store, tmp_path, saved):
+    """A run after one step, and a stock model with the same weights and an optimiser as large."""
+    recipe, model = translator(saved, store.vocabulary, tiny)
+    step, data = our_step(copy.deepcopy(model), recipe), first_pairs(store, 2, recipe)
+    path, stock = tmp_path / "run", tmp_path / "stock"
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    stock_loss(model, recipe, **padded(data, np.arange(2), model)).backward()
+    optimizer.step()
+
+    def export(model, folder):
+        model.save_pretrained(folder)
+        store.vocabulary.save(folder)
+
+    def save_ours():
+        run.save(step, meter, lambda folder: export(step.model, folder))
+        return run.last
+
+    def save_stock():
+        export(model, stock)
+        torch.save(optimizer.state_dict(), stock / "optimizer.pt")
+        return stock
+
+    with claimed(path, Ranks()):
+        run = Run(path, recipe, {})
+        meter = run.start(step)
+        step([data.load(np.arange(2), step.device)], data.labels_in(np.arange(2)), 1)
+        run.position.step = 1
+        model.load_state_dict(step.model.state_dict())
+        yield SimpleNamespace(recipe=recipe, path=path, step=step, save_ours=save_ours, save_stock=save_stock)
+
+
+def same(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[x], second[x]) for x in first)
+
+
+def test_save(race, stepped):
+    def flushed():
+        for file in (folder := stepped.save_stock()).iterdir():
+            with file.open("r+b") as opened:
+                os.fsync(opened.fileno())
+        return folder
+
+    def agrees(name, theirs, ours):
+        return same(*(load_file(folder / "model.safetensors") for folder in (theirs, ours)))
+
+    peers = {"stock": lambda: stepped.save_stock, "stock, flushed to the disk": lambda: flushed}
+    race(stepped.save_ours, peers, agrees, rounds=5)
+
+
+def test_resume(race, stepped):
+    recipe, device = stepped.recipe, stepped.step.device
+    stepped.save_ours()
+    folder = stepped.save_stock()
+
+    def ours():
+        run = Run(stepped.path, recipe, {})
+        step = our_step(saved_model(run.last, recipe).to(device), recipe)
+        run.start(step)
+        return step
+
+    def stock():
+        model = AutoModelForSeq2SeqLM.from_pretrained(folder).to(device)
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        optimizer.load_state_dict(torch.load(folder / "optimizer.pt", weights_only=True))
+        return model
+
+    def agrees(name, model, step):
+        moments = same(step.optimizer.state, stepped.step.optimizer.state)
+        return moments and same(model.state_dict(), step.model.state_dict())
+
+    race(ours, {"stock": lambda: stock}, agrees, rounds=5)
