@@ -75,8 +75,9 @@ def backbone_methods(stock: Any) -> dict[str, Any]:
             if kwargs["cfe_segments"] is None:
                 del kwargs["cfe_segments"]
         elif rows := _rows_to_pack(self, inputs := named(args) | kwargs):
-            batch = rows.packed(inputs["input_ids"], self.dtype)
-            states = rows.padded(packed_states(functools.partial(stock.forward, self), self.config, batch))
+            ids, run = inputs["input_ids"], functools.partial(stock.forward, self)
+            batch, embedded = rows.packed(ids, self.dtype), rows.with_noise(self.get_input_embeddings(), ids)
+            states = rows.padded(packed_states(run, self.config, batch, embedded))
             output = BaseModelOutputWithPast(last_hidden_state=states)
             return output.to_tuple() if inputs.get("return_dict") is False else output
         return stock.forward(self, *args, **kwargs)

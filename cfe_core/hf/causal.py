@@ -68,7 +68,7 @@ def _logits(model: Any, states: Tensor) -> Tensor:
 def packed_forward(
     model: Any, batch: PackedRows, tokens: Tensor | int | None, earlier: Tensor | None = None
 ) -> Any:
-    """A pipeline's stage starts from the `earlier` one's states and, if it has no head, returns its own."""
+    """`earlier` is embeddings, or the states of the stage before. A stage without a head returns its own."""
     head, settings = model.lm_head, model.cfe_settings
     if earlier is None and (table := sparse_twin(model.get_input_embeddings(), head)):
         earlier = table(batch.text.ids)
@@ -104,7 +104,7 @@ def labelled_forward(
         batch = rows.packed(ids, model.dtype)
         if model.training:
             _warn_if_it_cannot_learn_to_stop(model, rows, ids)
-            return packed_forward(model, batch, tokens)
+            return packed_forward(model, batch, tokens, rows.with_noise(model.get_input_embeddings(), ids))
         # The stock model might let the segments see each other.
         logits = _logits(model, packed_states(model.base_model, model.config, batch))
         output = CausalLMOutputWithPast(logits=rows.padded(logits))

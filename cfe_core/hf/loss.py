@@ -33,6 +33,9 @@ class LossSettings(NamedTuple):
     def smoothed(self) -> dict[str, Any]:
         return {"label_smoothing": self.label_smoothing, "smoothing": self.smoothing, "reduction": "sum"}
 
+    def hinged(self, groups: Tensor | None) -> dict[str, Any]:
+        return self.smoothed() | {"margin": self.margin, "groups": groups}
+
 
 def _logits_bias(model: Any) -> Tensor | None:
     return model.final_logits_bias[0] if family_of(model).logits_bias else None
@@ -75,8 +78,8 @@ def head_sums(
     if teacher_nll is None:
         return _plain(linear_cross_entropy(states, head.weight, labels, bias=bias, **settings.smoothed()))
     first, second = passes(states)
-    options = settings.smoothed() | {"bias": bias, "margin": settings.margin, "groups": groups}
-    return _contrastive(cfe_loss(first, second, head.weight, labels, teacher_nll, **options))
+    options = settings.hinged(groups)
+    return _contrastive(cfe_loss(first, second, head.weight, labels, teacher_nll, bias=bias, **options))
 
 
 def _is_cheaper_unfused(weight: Tensor, rows: int) -> bool:
@@ -94,8 +97,9 @@ def sums_from_logits(
     """The same, from each pass's logits."""
     if teacher_nll is None:
         return _plain(cross_entropy(logits[0], labels, **settings.smoothed()))
-    options = settings.smoothed() | {"margin": settings.margin, "groups": groups}
-    return _contrastive(cfe_loss_of_logits(logits[0], logits[1], labels, teacher_nll, **options))
+    return _contrastive(
+        cfe_loss_of_logits(logits[0], logits[1], labels, teacher_nll, **settings.hinged(groups))
+    )
 
 
 def _plain(loss: Tensor) -> dict[str, Tensor]:

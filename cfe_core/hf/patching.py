@@ -65,7 +65,7 @@ def fast_paths(model: nn.Module) -> tuple[str, ...]:
     "all-ones shortcut"   CFE's second pass reads a constant in place of cross-attention
     """
     inner, _ = find(model)
-    return inner.cfe_fast_paths() if isinstance(inner, Patched) else ()
+    return inner.cfe_fast_paths() if issubclass(type(inner), Patched) else ()
 
 
 def _is_class_forward(module: Any) -> bool:

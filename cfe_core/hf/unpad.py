@@ -63,6 +63,10 @@ def unpad(
 ) -> PackedPairs:
     """Drops the masked source tokens, and the decoder inputs that no label depends on."""
     check_pairs(input_ids, decoder_input_ids, labels, teacher_nll, groups)
+    if has_neftune(model.get_encoder().embed_tokens):
+        raise ValueError(
+            "a packed encoder-decoder cannot take neftune_noise_alpha, whose noise needs padding"
+        )
     # The host decides what stays. These copies are the step's only waits for the device.
     source_kept = host_mask("attention_mask", attention_mask, input_ids)
     visible = host_mask("decoder_attention_mask", decoder_attention_mask, labels)
@@ -87,6 +91,10 @@ def unpad(
     return PackedPairs.of(
         source, decoder, labels.take(index), teacher_nll, groups, lengths, longest, model.dtype
     )
+
+
+def has_neftune(table: Any) -> bool:
+    return hasattr(table, "neftune_noise_alpha")
 
 
 def host_mask(name: str, mask: Tensor | None, ids: Tensor) -> Tensor:

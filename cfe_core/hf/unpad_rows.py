@@ -1,12 +1,12 @@
 """From a causal model's batch, padded or packed, to segments laid end to end."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cfe_core.hf.unpad import host_mask
+from cfe_core.hf.unpad import has_neftune, host_mask
 from cfe_core.ops.checks import check_tensor
 from cfe_core.packed import IGNORE, PackedRows
 
@@ -31,6 +31,12 @@ class Rows(NamedTuple):
         check_tensor("input_ids", input_ids, self.labels.shape, integer=True)
         ids, labels = input_ids.take(self.index.to(input_ids.device, non_blocking=True)), self.labels
         return PackedRows.of(ids, labels.take(self.index), self.lengths, ids.device, self.positions, dtype)
+
+    def with_noise(self, table: Any, input_ids: Tensor) -> Tensor | None:
+        """The embeddings of a table that has NEFTune, whose noise depends on the padded batch's shape."""
+        if not has_neftune(table):
+            return None
+        return table(input_ids).flatten(0, 1).index_select(0, self.index.to(input_ids.device))
 
     def padded(self, values: Tensor) -> Tensor:
         """[tokens, width] values as [batch, length, width], with zeros at the padding."""

@@ -129,7 +129,7 @@ def test_a_compiled_model_is_right_and_stops_compiling_for_new_lengths(family):
     torch.compiler.reset()
     model = cfe.hf.patch(copy.deepcopy(stock))
     compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=True)
-    for lengths in ([21, 5, 9], [7, 19, 4], [6, 18, 12]):
+    for lengths in ([20, 5, 9], [7, 19, 4], [6, 18, 12]):
         batch = padded(pairs_of(lengths))
         with kernel_calls() as calls:
             (ours := compiled(**batch).loss).backward()

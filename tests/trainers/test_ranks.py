@@ -1,9 +1,9 @@
 """On two ranks, with DDP or FSDP2, a patched model follows the stock model on the merged batch."""
 
 import json
+import os
 import subprocess
 import sys
-from pathlib import Path
 
 from tests.trainers import runs
 from tests.trainers.ranks_worker import CASES, without_targets
@@ -16,9 +16,8 @@ def test_every_case(tmp_path):
     """One test, so that the ranks start once."""
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     command = [*launcher, "--local-addr=127.0.0.1", "-m", "tests.trainers.ranks_worker", tmp_path]
-    result = subprocess.run(
-        command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=900
-    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # the checkout, installed or not
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stderr[-8000:]
     for name, (job, steps, _) in CASES.items():
         course, kernels = json.loads((tmp_path / f"{name}.json").read_text())

@@ -44,12 +44,17 @@ def test_with_accumulation_it_follows_the_stock_curve_on_the_merged_batch(layout
     assert ours == pytest.approx(theirs, rel=2e-5)
 
 
-def test_patched_after_the_trainer_is_built_with_lora_and_eager_attention(calls, tmp_path):
+def test_patched_after_the_trainer_is_built_with_lora_neftune_and_eager_attention(calls, tmp_path):
     def build():
         model = LLAMA.stock()
         model.set_attn_implementation("eager")
         return sft_trainer(
-            model, tmp_path, "packed", peft_config=LoraConfig(task_type="CAUSAL_LM"), max_steps=10
+            model,
+            tmp_path,
+            "packed",
+            peft_config=LoraConfig(task_type="CAUSAL_LM"),
+            max_steps=10,
+            neftune_noise_alpha=5.0,
         )
 
     expected, trainer = logged(build()), build()

@@ -66,6 +66,15 @@ def test_compiled_by_the_trainer(calls, tmp_path):
     assert calls.keys() == KERNELS["marian"]
 
 
+def test_neftunes_noise_is_the_stock_models_or_is_refused(calls, tmp_path):
+    options = {"neftune_noise_alpha": 5.0, "max_steps": 2}
+    models = cfe.hf.patch(LLAMA.stock()), LLAMA.stock()
+    assert_follows(*(logged(trainer_for(LLAMA, tmp_path, model=model, **options)) for model in models))
+    assert calls.keys() == KERNELS["llama"]
+    with pytest.raises(ValueError, match="cannot take neftune_noise_alpha"):
+        trainer_for(MARIAN, tmp_path, **options).train()
+
+
 def test_it_resumes_and_what_it_saves_is_a_stock_model(tmp_path):
     logged(trainer_for(CFE, tmp_path, max_steps=3, save_strategy="steps", save_steps=3))
     folder = tmp_path / "checkpoint-3"
