@@ -147,7 +147,7 @@ def race(request, benchmark, preset, report, tiny):
             del result
             if memory and name not in (FLOOR, PEAK):
                 peaks[name] = peak_mib(work, default_device())
-            elif name != "ours":
+            elif name != "ours" and options.full:
                 timed()  # a second call may still compile, or make an optimiser's state
             ready[name] = timed
 

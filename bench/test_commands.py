@@ -49,7 +49,7 @@ def random_translator(lengths, tiny, tmp_path):
     """A model, its vocabulary and lines. It never ends by itself, so each translation has one length."""
 
     def make(name, count):
-        store = prepared(tmp_path, lengths(50 if tiny else 3000 + count) // (4 if tiny else 1) + 1, tiny)
+        store = prepared(tmp_path, lengths(50 if tiny else 3000 + count), tiny)
         recipe, model = translator(name, store.vocabulary, tiny)
         set_decoding(model.eval(), recipe, store.vocabulary, OUTPUT_TOKENS)
         model.generation_config.max_length = 6 if tiny else OUTPUT_TOKENS

@@ -23,7 +23,7 @@ from cfe_core.train.step import Step, autocast
 
 @pytest.fixture
 def store(lengths, tiny, tmp_path):
-    return prepared(tmp_path, lengths(50 if tiny else 3000) // (4 if tiny else 1) + 1, tiny)
+    return prepared(tmp_path, lengths(50 if tiny else 3000), tiny)
 
 
 def our_step(model, recipe):

@@ -25,8 +25,9 @@ def write(file, lines):
 
 
 def prepared(folder, lengths, tiny):
-    """A store in `folder`, beside its files `source` and `target`, with as many pieces as words."""
-    words = TINY_WORDS if tiny else WORDS
+    """A store in `folder`, beside its files `source` and `target`, whose lengths are near those given."""
+    # With as many pieces as words, a word takes about a piece and a half.
+    words, lengths = (TINY_WORDS, lengths // 4 + 1) if tiny else (WORDS, lengths * 2 // 3 + 1)
     source, target = map(write, (folder / "source", folder / "target"), sentences(lengths[:2], words))
     return prepare([source], [target], folder / "data", vocab_size=words).store
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from bench import docs, floors, printing, result_file
+from bench.conftest import reason_for
 from bench.memory import peak_mib
 from bench.presets import PRESETS, label
 from bench.sections import SECTIONS
@@ -80,6 +81,13 @@ def test_another_file_is_refused(tmp_path, text):
     (tmp_path / "other.json").write_text(text)
     with pytest.raises(ValueError, match=r"other\.json"):
         result_file.read(tmp_path / "other.json")
+
+
+def test_a_skipped_peer_s_reason_holds_no_path(tmp_path):
+    with pytest.raises(FileNotFoundError) as caught:
+        (tmp_path / "private").read_text()
+    assert reason_for(caught.value) == "FileNotFoundError"
+    assert reason_for(ModuleNotFoundError(str(tmp_path), name="peer")) == "peer is not installed"
 
 
 def test_a_comparison_shows_changes_and_what_is_not_alike():
