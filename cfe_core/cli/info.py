@@ -5,11 +5,6 @@ from typing import Annotated
 
 import typer
 
-import cfe_kernels
-from cfe_core import selfcheck
-from cfe_core.devices import default_device, describe, fastest_dtype, largest_batch
-from cfe_kernels import cards, compiled
-
 
 def info(
     check: Annotated[
@@ -17,6 +12,11 @@ def info(
     ] = False,
 ) -> None:
     """Show the device, the back end that runs on it and why, and the versions in use."""
+    import cfe_kernels
+    from cfe_core import selfcheck
+    from cfe_core.devices import default_device, describe, fastest_dtype, largest_batch
+    from cfe_kernels import cards, compiled
+
     device = default_device()
     choice = cfe_kernels.choose(device)
     rows = {

@@ -2,10 +2,12 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-import torch
 from typer import Argument, Option
+
+if TYPE_CHECKING:
+    import torch
 
 
 class Precision(StrEnum):
@@ -14,7 +16,9 @@ class Precision(StrEnum):
     float16 = "float16"
 
     @property
-    def dtype(self) -> torch.dtype:
+    def dtype(self) -> "torch.dtype":
+        import torch
+
         return getattr(torch, self.value)
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 
 from cfe_core.evaluate.comet import COMET_MODEL, Comet
 from cfe_core.evaluate.meteor import Meteor
@@ -17,6 +16,8 @@ from cfe_core.evaluate.results import Counts, Row, Score
 from cfe_core.evaluate.tally import Lines, Tally
 
 if TYPE_CHECKING:
+    import torch
+
     from cfe_core.teacher.language_model import Teacher
 
 EQUAL_WITHIN = 0.001  # the CFE paper's, for a sentence's NLL
@@ -34,7 +35,7 @@ class Metrics:
     comet: str | Path | None = None  # the comet-score command
     comet_model: str = COMET_MODEL
     llm: "str | Path | Teacher | None" = None
-    dtype: torch.dtype | None = None
+    dtype: "torch.dtype | None" = None
     device_map: str | None = None
 
     def judges(
