@@ -76,7 +76,7 @@ def backbone_methods(stock: Any) -> dict[str, Any]:
                 del kwargs["cfe_segments"]
         elif rows := _rows_to_pack(self, inputs := named(args) | kwargs):
             ids, run = inputs["input_ids"], functools.partial(stock.forward, self)
-            batch, embedded = rows.packed(ids, self.dtype), rows.with_noise(self.get_input_embeddings(), ids)
+            batch, embedded = rows.packed(ids, self), rows.with_noise(self.get_input_embeddings(), ids)
             states = rows.padded(packed_states(run, self.config, batch, embedded))
             output = BaseModelOutputWithPast(last_hidden_state=states)
             return output.to_tuple() if inputs.get("return_dict") is False else output

@@ -12,7 +12,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from cfe_core.hf.advice import warn_once
 from cfe_core.hf.backbone import INPUTS, attention_methods, backbone_methods, packed_states
-from cfe_core.hf.loss import PackedOutput, head_sums, per_token, sums_from_logits
+from cfe_core.hf.loss import PackedOutput, head_sums, per_token, plain_sums, sums_from_logits
 from cfe_core.hf.plain import is_fusable, is_sharded
 from cfe_core.hf.subclasses import Methods
 from cfe_core.hf.tied import sparse_twin
@@ -81,7 +81,7 @@ def packed_forward(
     elif is_sharded(head) and head.bias is None:
         options = {"label_smoothing": settings.label_smoothing, "smoothing": settings.smoothing}
         loss = sharded_linear_cross_entropy(states, head.weight, batch.labels, **options)
-        sums = {"loss": loss, "mle": loss.detach()}
+        sums = plain_sums(loss)
     else:
         sums = head_sums(head, None, settings, states, batch.labels)
     return PackedOutput(**per_token(sums, batch.labels, tokens))
@@ -96,12 +96,11 @@ def labelled_forward(
     groups: Tensor | None,
     tokens: Tensor | int | None,
 ) -> Any:
-    if teacher_nll is not None:
-        raise ValueError("teacher_nll is for CFE, which needs an encoder-decoder; this model is causal")
+    _refuse_another_loss(model, inputs, teacher_nll)
     rows = unpad_rows(labels, **{name: inputs.get(name) for name in LAYOUT})
     if model.training or rows.is_packed:
         ids = packable(model, inputs, INPUTS)["input_ids"]
-        batch = rows.packed(ids, model.dtype)
+        batch = rows.packed(ids, model)
         if model.training:
             _warn_if_it_cannot_learn_to_stop(model, rows, ids)
             return packed_forward(model, batch, tokens, rows.with_noise(model.get_input_embeddings(), ids))
@@ -113,6 +112,19 @@ def labelled_forward(
     following = rows.labels.roll(-1, 1).to(labels.device)  # the first column, which rolls round, has none
     sums = sums_from_logits(model.cfe_settings, [output.logits], following)
     return type(output)(loss=per_token(sums, following, tokens)["loss"], **output)
+
+
+def _refuse_another_loss(model: Any, inputs: dict[str, Any], teacher_nll: Tensor | None) -> None:
+    if teacher_nll is not None:
+        raise ValueError("teacher_nll is for CFE, which needs an encoder-decoder; this model is causal")
+    if hasattr(model, "_loss_function"):
+        raise ValueError(
+            "the model has a loss_function of its own, which a patched model would never call: "
+            "train without patch, or compute that loss from a call without labels"
+        )
+    for name in ("shift_labels", "ignore_index"):  # which the stock loss reads, in eval mode too
+        if inputs.get(name) is not None:
+            raise ValueError(f"a patched model cannot take {name}: give unshifted labels, padded with -100")
 
 
 @torch.compiler.disable

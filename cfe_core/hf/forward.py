@@ -11,7 +11,7 @@ from torch import Tensor
 from cfe_core.hf import causal
 from cfe_core.hf.advice import is_learning, warn_once
 from cfe_core.hf.kinds import kind_of
-from cfe_core.hf.subclasses import Patched, by_name
+from cfe_core.hf.subclasses import LISTENER, Patched, by_name
 from cfe_core.ops.checks import check_tensor
 
 SCORES = ("teacher_nll", "groups")
@@ -44,7 +44,7 @@ def model_methods(stock: Any) -> dict[str, Any]:
 
     # Trainers read the signature to decide which columns of a data set to keep.
     *parameters, rest = inspect.signature(stock.forward).parameters.values()
-    names = () if kind is causal else SCORES
+    names = SCORES[:1] if kind is causal else SCORES  # a causal model must get the scores to refuse them
     extra = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in names]
     vars(forward).update(__signature__=inspect.Signature([*parameters, *extra, rest]), is_cfe=True)
     return {
@@ -110,7 +110,9 @@ def _forward(
         stock = functools.partial(stock_forward, return_dict=True, **kind.AS_STOCK)
         output = kind.labelled_forward(model, stock, inputs, labels, teacher_nll, groups, num_items_in_batch)
         if not model.training and output.loss.requires_grad:
-            _warn_if_it_learns(model, output.loss)
+            _watch_for_learning(model, output.loss, teacher_nll)
+        elif model.training and teacher_nll is not None and hasattr(model, LISTENER):
+            getattr(model, LISTENER)(output, labels, num_items_in_batch)
     if model.config.return_dict if return_dict is None else return_dict:
         return output
     return (output.loss,) if output.logits is None else output.to_tuple()
@@ -124,7 +126,12 @@ def _check_scores(
             raise ValueError(f"teacher_nll came without labels, so there is no CFE loss. {_MOVE_SMOOTHING}")
     elif groups is not None:
         raise ValueError("groups came without teacher_nll: something on the way dropped the teacher's scores")
-    elif is_learning(model) and getattr(model, "cfe_requires_scores", False):
+    elif is_learning(model):
+        _refuse_plain_training(model)
+
+
+def _refuse_plain_training(model: Any) -> None:
+    if getattr(model, "cfe_requires_scores", False):
         raise ValueError(
             "this model trains with CFE, and a batch came without teacher_nll: add the scores with "
             "cfe_core.teacher.add_scores, and see that no collator or wrapper drops them (try "
@@ -139,7 +146,12 @@ def _check_whole(model: Any, kind: Any) -> None:
 
 
 @torch.compiler.disable
-def _warn_if_it_learns(model: Any, loss: Tensor) -> None:
+def _watch_for_learning(model: Any, loss: Tensor, teacher_nll: Tensor | None) -> None:
     """`from_pretrained` returns a model in eval mode, and Lightning leaves it so."""
-    message = "A patched model is training in eval mode, at stock speed: call model.train()"
-    loss.register_hook(lambda _: warn_once(model, message))
+
+    def on_backward(_: Tensor) -> None:
+        if teacher_nll is None:
+            _refuse_plain_training(model)
+        warn_once(model, "A patched model is training in eval mode, at stock speed: call model.train()")
+
+    loss.register_hook(on_backward)

@@ -76,7 +76,7 @@ def head_sums(
     if head.bias is not None:
         bias = head.bias if bias is None else bias + head.bias
     if teacher_nll is None:
-        return _plain(linear_cross_entropy(states, head.weight, labels, bias=bias, **settings.smoothed()))
+        return plain_sums(linear_cross_entropy(states, head.weight, labels, bias=bias, **settings.smoothed()))
     first, second = passes(states)
     options = settings.hinged(groups)
     return _contrastive(cfe_loss(first, second, head.weight, labels, teacher_nll, bias=bias, **options))
@@ -96,13 +96,13 @@ def sums_from_logits(
 ) -> dict[str, Tensor]:
     """The same, from each pass's logits."""
     if teacher_nll is None:
-        return _plain(cross_entropy(logits[0], labels, **settings.smoothed()))
+        return plain_sums(cross_entropy(logits[0], labels, **settings.smoothed()))
     return _contrastive(
         cfe_loss_of_logits(logits[0], logits[1], labels, teacher_nll, **settings.hinged(groups))
     )
 
 
-def _plain(loss: Tensor) -> dict[str, Tensor]:
+def plain_sums(loss: Tensor) -> dict[str, Tensor]:
     return {"loss": loss, "mle": loss.detach()}
 
 

@@ -126,9 +126,9 @@ def labelled_forward(
     given = packable(model, inputs, INPUTS)
     check_pairs(given["input_ids"], given["decoder_input_ids"], labels, teacher_nll, groups)
     _refuse_intercepted(model, family, teacher_nll is not None)
-    states = _states(model, stock, given, stacked=teacher_nll is not None)
+    index, groups = _counted(labels, groups)  # first, while the device has no work to wait for
 
-    index, groups = _counted(labels, groups)
+    states = _states(model, stock, given, stacked=teacher_nll is not None)
     passes = states.reshape(-1, labels.numel(), states.shape[-1]).index_select(1, index).flatten(0, 1)
     scores = None if teacher_nll is None else teacher_nll.take(index)
     head = attrgetter(family.head)(model)
@@ -157,7 +157,7 @@ def _states(model: Any, stock: Callable[..., Any], given: dict[str, Any], stacke
 
 @torch.compiler.disable
 def _counted(labels: Tensor, groups: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """The flat places of the labels, and their groups. This is the step's only wait for the device."""
+    """The flat places of the labels, and their groups. This waits for the device."""
     counted = labels != IGNORE
     index = counted.reshape(-1).nonzero()[:, 0]
     return index, None if groups is None else number_runs(groups, counted)[index]

@@ -13,7 +13,7 @@ from cfe_core.hf.forward import (
 )
 from cfe_core.hf.kinds import find
 from cfe_core.hf.loss import LossSettings
-from cfe_core.hf.subclasses import Patched, has_stock_forward, restore_class, swap_class
+from cfe_core.hf.subclasses import LISTENER, Patched, has_stock_forward, restore_class, swap_class
 from cfe_core.ops.checks import check_finite, check_smoothing
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -50,7 +50,7 @@ def unpatch(model: Model) -> Model:
     """Undoes `patch` and `require_scores`, and returns the model. A stock model stays as it is."""
     for module in model.modules():
         restore_class(module)
-        for name in ("cfe_settings", "cfe_requires_scores", "_cfe_warnings"):
+        for name in ("cfe_settings", "cfe_requires_scores", "_cfe_warnings", LISTENER):
             vars(module).pop(name, None)
     return model
 

@@ -17,40 +17,53 @@ _COLUMNS = {"teacher_nll": (torch.float32, math.inf), "groups": (torch.int64, -1
 
 
 def require_scores(model: nn.Module, required: bool = True) -> None:
-    """Says that the model trains with CFE. `CFECollator` calls this; with another collator, call it yourself.
+    """Says that a patched model trains with CFE, as `CFECollator` does. Call it with any other collator.
 
     A training batch without `teacher_nll` is then an error, wherever the scores were lost, and any `Trainer`
     built from now on logs the parts of the loss.
     """
+    if required:
+        _check_patched(find(model)[0])
+        _expect_scores(model)
+    else:
+        vars(find(model)[0]).pop("cfe_requires_scores", None)
+
+
+def _expect_scores(model: nn.Module) -> nn.Module:
+    """Marks the `transformers` model within, which may be patched later, and returns it."""
     from cfe_core.hf.trainer_log import join_every_trainer  # imports the Trainer, which takes seconds
 
     inner, kind = find(model)
     if kind is causal:
         raise ValueError(f"CFE needs an encoder-decoder; {type(inner).__name__} is causal")
-    inner.cfe_requires_scores = required
+    inner.cfe_requires_scores = True
     join_every_trainer()
+    return inner
+
+
+def _check_patched(model: nn.Module) -> None:
+    if not isinstance(model, Patched):
+        raise ValueError(
+            "the model is not patched, and would ignore the teacher's scores: "
+            "call cfe_core.hf.patch(model) first"
+        )
 
 
 class CFECollator:
     """`DataCollatorForSeq2Seq`, with its `options`, that pads `teacher_nll` and `groups` like the labels.
 
-    It calls `require_scores(model)`. Validation data needs no scores.
+    It does what `require_scores(model)` does, before or after `patch`. Validation data needs no scores.
     """
 
     def __init__(self, tokenizer: Any, model: nn.Module, **options: Any) -> None:
         from transformers import DataCollatorForSeq2Seq
 
-        require_scores(model)
-        self.tokenizer, self._model = tokenizer, find(model)[0]
+        self.tokenizer, self._model = tokenizer, _expect_scores(model)
         # Without the model: a patched one shifts the labels itself, and FSMT's own shift overwrites them.
         self._collate = DataCollatorForSeq2Seq(tokenizer, **options)
 
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> Any:
-        if not isinstance(self._model, Patched):
-            raise ValueError(
-                "CFECollator's model is not patched, and would ignore the teacher's scores: "
-                "call cfe_core.hf.patch(model)"
-            )
+        _check_patched(self._model)
         if "input_ids" not in examples[0]:
             raise ValueError(
                 "the examples came without input_ids: if a wrapper, such as torch.compile's, hides the "

@@ -12,6 +12,7 @@ from typing import Any
 from torch import nn
 
 Methods = Callable[[Any], dict[str, Any]]  # given the stock class
+LISTENER = "cfe_listener"  # a model's attribute that hears of each CFE step: the run's, so no copy has it
 
 
 class Patched:
@@ -20,7 +21,8 @@ class Patched:
     _recipe: tuple[Any, ...]
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _blank, self._recipe, self.__getstate__()
+        state: Any = self.__getstate__()
+        return _blank, self._recipe, {name: value for name, value in state.items() if name != LISTENER}
 
 
 def has_stock_forward(module: nn.Module) -> bool:

@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch.utils.hooks import RemovableHandle
+from torch import Tensor, nn
 from transformers import TrainerCallback
 from transformers.trainer import DEFAULT_CALLBACKS
 
 from cfe_core.hf.loss import PackedOutput, divisor
+from cfe_core.hf.subclasses import LISTENER
 from cfe_core.packed import IGNORE
 
 PARTS = ("mle", "hinge", "fluency_nll", "open_share")
@@ -28,25 +28,24 @@ class LossParts(TrainerCallback):
     """
 
     def __init__(self) -> None:
-        self._hook: RemovableHandle | None = None
+        self._models: list[nn.Module] = []
         self._batches: list[Tensor] = []  # for each of the step's: its parts' sums, and then its tokens
         self._total, self._steps = torch.zeros(()), 0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, **_: Any) -> None:
-        self._stop()  # a run that was interrupted has left its hook
-        if any(vars(module).get("cfe_requires_scores") for module in model.modules()):
-            self._hook = model.register_forward_hook(self._record, with_kwargs=True)
+        self._stop()  # a run that was interrupted has left its listener
+        self._models = [module for module in model.modules() if vars(module).get("cfe_requires_scores")]
+        for module in self._models:
+            setattr(module, LISTENER, self._record)  # a forward hook would follow the model into copies
 
     @torch.compiler.disable
-    def _record(self, model: Any, args: Any, inputs: dict[str, Any], output: Any) -> None:
-        if isinstance(output, PackedOutput) and output.hinge is not None and "labels" in inputs:
-            tokens = (inputs["labels"] != IGNORE).sum()
-            scale = divisor(inputs["labels"], inputs.get("num_items_in_batch"))
-            sums = [output[name] * (tokens if name == "open_share" else scale) for name in PARTS]
-            self._batches.append(torch.stack([*sums, tokens]).float())
+    def _record(self, output: PackedOutput, labels: Tensor, num_items_in_batch: Tensor | int | None) -> None:
+        tokens, scale = (labels != IGNORE).sum(), divisor(labels, num_items_in_batch)
+        sums = [output[name] * (tokens if name == "open_share" else scale) for name in PARTS]
+        self._batches.append(torch.stack([*sums, tokens]).float())
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._hook is None:
+        if not self._models:
             return
         sums = sum(
             (x.to(args.device) for x in self._batches), torch.zeros(len(PARTS) + 1, device=args.device)
@@ -68,6 +67,6 @@ class LossParts(TrainerCallback):
         self._stop()
 
     def _stop(self) -> None:
-        if self._hook is not None:
-            self._hook.remove()
-        self._hook, self._batches, self._total, self._steps = None, [], torch.zeros(()), 0
+        for module in self._models:
+            vars(module).pop(LISTENER, None)
+        self._models, self._batches, self._total, self._steps = [], [], torch.zeros(()), 0

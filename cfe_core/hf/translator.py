@@ -25,11 +25,15 @@ def check_config(config: Any) -> None:
 
 
 def parts(model: Any) -> list[tuple[nn.Module, Methods]]:
-    """The layers, within whatever wraps them to checkpoint or to compile."""
-    return [
-        (next((x for x in layer.modules() if "final_layer_norm" in x._modules), layer), _layer_methods)
-        for layer in (*model.model.encoder.layers, *model.model.decoder.layers)
-    ]
+    """The layers, within whatever wraps them. PEFT's wrapper holds a copy beside the original."""
+    slots = *model.model.encoder.layers, *model.model.decoder.layers
+    return [(layer, _layer_methods) for slot in slots for layer in _layers_in(slot) or [slot]]
+
+
+def _layers_in(module: nn.Module) -> list[nn.Module]:
+    if "final_layer_norm" in module._modules:
+        return [module]
+    return [layer for child in module.children() for layer in _layers_in(child)]
 
 
 def _layer_methods(stock: Any) -> dict[str, Any]:
@@ -84,7 +88,7 @@ def evaluated(
     output = stock(model, **inputs)
     logits = [output.logits]
     if teacher_nll is not None:
-        ones = output.logits.new_ones(len(labels), 1, model.config.d_model, dtype=model.dtype)
+        ones = torch.ones_like(output.encoder_last_hidden_state[:, :1])
         logits.append(stock(model, **inputs | {"encoder_outputs": (ones,), "attention_mask": None}).logits)
     sums = sums_from_logits(model.cfe_settings, logits, labels, teacher_nll, groups)
     return type(output)(loss=per_token(sums, labels, tokens)["loss"], **output)

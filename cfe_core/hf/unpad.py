@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cfe_core.hf.families import family_of
 from cfe_core.ops.checks import check_tensor
@@ -89,8 +89,13 @@ def unpad(
     lengths = torch.stack([source_kept.sum(1), decoder_kept.sum(1)])
     longest = source.span, decoder.span
     return PackedPairs.of(
-        source, decoder, labels.take(index), teacher_nll, groups, lengths, longest, model.dtype
+        source, decoder, labels.take(index), teacher_nll, groups, lengths, longest, dtype_of(model)
     )
+
+
+def dtype_of(model: nn.Module) -> torch.dtype:
+    """`model.dtype` fails in `nn.DataParallel`'s replicas, which list no parameters."""
+    return next(module.weight.dtype for module in model.modules() if isinstance(module, nn.Embedding))
 
 
 def has_neftune(table: Any) -> bool:

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from cfe_core.hf.unpad import has_neftune, host_mask
+from cfe_core.hf.unpad import dtype_of, has_neftune, host_mask
 from cfe_core.ops.checks import check_tensor
 from cfe_core.packed import IGNORE, PackedRows
 
@@ -27,10 +27,11 @@ class Rows(NamedTuple):
     is_packed: bool  # some row holds several segments
 
     @torch.compiler.disable
-    def packed(self, input_ids: Tensor, dtype: torch.dtype) -> PackedRows:
+    def packed(self, input_ids: Tensor, model: nn.Module) -> PackedRows:
         check_tensor("input_ids", input_ids, self.labels.shape, integer=True)
-        ids, labels = input_ids.take(self.index.to(input_ids.device, non_blocking=True)), self.labels
-        return PackedRows.of(ids, labels.take(self.index), self.lengths, ids.device, self.positions, dtype)
+        ids = input_ids.take(self.index.to(input_ids.device, non_blocking=True))
+        labels = self.labels.take(self.index)
+        return PackedRows.of(ids, labels, self.lengths, ids.device, self.positions, dtype_of(model))
 
     def with_noise(self, table: Any, input_ids: Tensor) -> Tensor | None:
         """The embeddings of a table that has NEFTune, whose noise depends on the padded batch's shape."""

@@ -73,6 +73,45 @@ def test_layers_may_be_wrapped_before_or_after():
     torch.testing.assert_close(*([*gradients(each).values()] for each in (model, stock)))
 
 
+def test_a_layer_that_peft_trains_as_a_copy_is_patched_too():
+    adapter = LoraConfig(r=2, target_modules=["encoder.layers.1.fc1"], modules_to_save=["decoder.layers.0"])
+    stock = get_peft_model(test_patch.build("mbart"), adapter).train()
+    model, batch = patch(copy.deepcopy(stock)), make_batch()
+    (model(**batch).loss + test_patch.stock_loss(stock, **batch)).backward()
+    torch.testing.assert_close(gradients(model), gradients(stock))
+
+
+def replica_of(module):
+    """As `nn.DataParallel` makes one, which needs GPUs: its weights are tensors, and not parameters."""
+    replica = module._replicate_for_data_parallel()
+    for name, child in module._modules.items():
+        setattr(replica, name, replica_of(child))
+    for name, weight in module._parameters.items():
+        setattr(replica, name, None if weight is None else weight.clone())
+    return replica
+
+
+@each_kind
+@pytest.mark.parametrize("training", [True, False])
+def test_a_replica_gives_the_same_loss(family, training):
+    model = patch(BUILDERS[family](family, **ONE_LAYER[family])).train(training)
+    batch = packed(pairs_of([5, 9])) if family == "llama" else make_batch()
+    replica = replica_of(model)
+    assert not [*replica.parameters()]
+    torch.testing.assert_close(replica(**batch).loss, model(**batch).loss)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_what_would_change_a_stock_causal_models_loss_is_refused(training):
+    model, batch = patch(test_causal.build("llama")).train(training), batch_for("llama")
+    for name, value in {"shift_labels": batch["labels"], "ignore_index": 0}.items():
+        with pytest.raises(ValueError, match=f"cannot take {name}"):
+            model(**batch, **{name: value})
+    model.loss_function = lambda logits, **_: logits.square().mean()
+    with pytest.raises(ValueError, match="a loss_function of its own"):
+        model(**batch)
+
+
 def test_training_in_eval_mode_warns_once_and_evaluating_does_not():
     model, batch = patch(test_patch.build("marian")).eval(), make_batch()
     with warnings.catch_warnings(record=True) as caught:

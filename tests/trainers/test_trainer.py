@@ -2,12 +2,14 @@
 
 import copy
 import json
+import pickle
 
 import pytest
 import torch
 import transformers
 
 import cfe_core as cfe
+from cfe_core.hf.subclasses import LISTENER
 from tests.hf.calls import LOSS
 from tests.trainers import runs
 from tests.trainers.runs import KERNELS, STEPS, Job, assert_follows, logged, stock_course, trainer_for
@@ -101,7 +103,20 @@ def test_the_parts_add_up_over_several_steps_and_reach_the_callbacks_that_report
     for line in reported[:2]:
         assert line["mle"] + line["hinge"] == pytest.approx(line["loss"])
         assert 0 < line["open_share"] < 1 < line["fluency_nll"]
-    assert not trainer.model._forward_hooks
+    assert not hasattr(trainer.model, LISTENER)
+
+
+def test_the_log_follows_the_model_into_no_copy_and_does_not_outlive_the_patch(tmp_path):
+    class Interrupter(transformers.TrainerCallback):
+        def on_substep_end(self, *_, model, **__):
+            assert b"LossParts" not in pickle.dumps(model)
+            raise InterruptedError
+
+    trainer = trainer_for(CFE, tmp_path, 2)
+    trainer.add_callback(Interrupter)
+    with pytest.raises(InterruptedError):
+        trainer.train()
+    assert b"cfe_core" not in pickle.dumps(cfe.hf.unpatch(trainer.model))
 
 
 def test_label_smoothing_factor_with_scores_is_an_error(tmp_path):
@@ -174,6 +189,21 @@ def test_a_model_compiled_by_hand_hides_its_signature_which_is_an_error(tmp_path
 def test_a_model_that_was_never_patched_is_an_error(tmp_path):
     with pytest.raises(ValueError, match="not patched, and would ignore the teacher's scores"):
         trainer_for(CFE, tmp_path, model=CFE.stock()).train()
+    with pytest.raises(ValueError, match="not patched, and would ignore the teacher's scores"):
+        cfe.hf.require_scores(CFE.stock())
+
+
+def test_scores_that_get_lost_are_an_error_where_a_model_trains_in_eval_mode_too():
+    model = CFE.patched().eval()  # as Lightning leaves it
+    loss = model(**CFE.collator(model)(MARIAN.examples(1))).loss
+    with pytest.raises(ValueError, match="a batch came without teacher_nll"):
+        loss.backward()
+
+
+def test_the_trainer_does_not_drop_scores_that_a_causal_model_cannot_use(tmp_path):
+    examples = [x | {"teacher_nll": [1.0] * len(x["labels"])} for x in LLAMA.examples(1)]
+    with pytest.raises(ValueError, match="needs an encoder-decoder"):
+        trainer_for(LLAMA, tmp_path, runs.BATCH, examples, max_steps=1).train()
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
