@@ -86,9 +86,9 @@ def test_attention_compiles_once_for_every_length():
     assert len(graphs) == 1
 
 
-def test_importing_the_package_loads_neither_transformers_nor_the_compiler_nor_a_back_end():
+def test_importing_the_ops_loads_neither_transformers_nor_the_compiler_nor_a_back_end():
     heavy = {"transformers", "torch._dynamo", "sympy", "torch.distributed.tensor", "cfe_kernels.triton"}
-    code = f"import cfe_core; sys.exit(bool({heavy} & set(sys.modules)))"
+    code = f"from cfe_core import *; sys.exit(bool({heavy} & set(sys.modules)))"
     root = Path(__file__).parents[2]
     code = f"import sys; sys.path[:0] = [{str(root)!r}, {str(root / 'kernels')!r}]; {code}"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
