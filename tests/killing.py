@@ -91,6 +91,7 @@ class Victim:
         return outcome
 
     def _suffer(self, moment: int | None, strike: Callable[[], None], parent: Connection) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
         # The parent's pools of threads do not survive a fork.
         torch.set_num_threads(1)
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
