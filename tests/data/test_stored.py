@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 
 from cfe_core.data.display import pair_record
 from cfe_core.data.prepare import prepare
+from cfe_core.data.prompts import Prompts, Task
 from cfe_core.data.scores import Origin, Scores
 from cfe_core.data.store import VERSION, Store
 from tests.pretrained import write_lines
@@ -66,6 +67,13 @@ def write_sample(folder, scratch):
     store = prepare(de, en, folder / "pairs", vocab_size=40, **options).store
     store.add_scores(scores_for(store))
     prepare([], [], folder / "text", texts=en, vocab_size=28)
+
+
+def test_a_causal_models_prompts_open():
+    prompts = Prompts.load(STORED / "prompts-1")
+    assert (prompts.prompt, prompts.context_sentences) == ("{target_lang}: {source}\n", 1)
+    assert prompts.context_prompt.endswith("foundation: {context}.\n")
+    assert (prompts.row_length, prompts.tasks) == (128, (Task("German", "English", "sentence"),))
 
 
 if __name__ == "__main__":
