@@ -18,11 +18,14 @@ from cfe_core.data.prepare import prepare
 from cfe_core.devices import default_device, describe
 from cfe_core.evaluate.metrics import evaluate
 from cfe_core.evaluate.prompting import Prompted
+from cfe_core.evaluate.tables import grid
 from cfe_core.train import Recipe, Stopped, train
+from cfe_core.train.step import product_type
 
 NAMES = {"de": "German", "en": "English", "zh": "Chinese"}
 PIECES, PIECES_WITH_CHINESE = 2000, 5000
 TEXT_SHARE = 0.1  # of Multi30k's training lines: plain text in both languages, and never pairs
+CLOCKS = {"seconds": time.perf_counter, "CPU seconds": time.process_time}
 
 Row = dict[str, Any]
 
@@ -58,13 +61,12 @@ class Lab:
         """The times are summed over the calls that trained. One that was killed leaves a lower bound."""
         print(f"\n{name}", file=sys.stderr)
         recipe = Recipe.load(self.options.recipe, ["save_every=500", *settings, *self.options.set])
-        file, clocks = (
-            self.out / f"{name}.json",
-            {"seconds": time.perf_counter, "CPU seconds": time.process_time},
-        )
-        record = json.loads(file.read_bytes()) if file.exists() else {"steps": 0, "killed": False}
-        file.write_text(json.dumps(record | {"killed": True}))  # until this call says otherwise
-        started, steps = {key: clock() for key, clock in clocks.items()}, record["steps"]
+        file = self.out / f"{name}.json"
+        fresh = {"steps": 0, **dict.fromkeys(CLOCKS, 0.0), "killed": False, "hardware": []}
+        record = json.loads(file.read_bytes()) if file.exists() else fresh
+        # A call adds its time and its hardware only if it trains, and counts as killed until it ends.
+        file.write_text(json.dumps(record | {"killed": True}))
+        started, steps = {key: clock() for key, clock in CLOCKS.items()}, record["steps"]
         try:
             steps = train(recipe, data, self.out / name, init=self.options.init).step
         except (KeyboardInterrupt, Stopped):
@@ -72,9 +74,10 @@ class Lab:
             raise
         finally:
             if steps is None or steps != record["steps"]:
-                record |= {key: record.get(key, 0) + clock() - started[key] for key, clock in clocks.items()}
-            file.write_text(json.dumps(record | {"steps": steps}))
-        return {"steps": steps} | {key: f"{'≥ ' * record['killed']}{record[key]:,.0f}" for key in clocks}
+                record |= {key: record[key] + clock() - started[key] for key, clock in CLOCKS.items()}
+                record |= {"steps": steps, "hardware": sorted({*record["hardware"], hardware(recipe)})}
+            file.write_text(json.dumps(record))
+        return record
 
     def test(
         self,
@@ -102,6 +105,11 @@ class Lab:
         (file := self.out / "data" / name).parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes("".join(f"{line}\n" for line in lines).encode())
         return file
+
+
+def hardware(recipe: Recipe) -> str:
+    device = default_device()
+    return f"{describe(device)}, {str(product_type(recipe, device)).removeprefix('torch.')}"
 
 
 def read(folder: Path, stem: str, *suffixes: str) -> dict[str, list[str]]:
@@ -178,17 +186,19 @@ def domain(lab: Lab, multi30k: Path, ntrex: Path) -> Iterator[Row]:
                 yield {"run": name, "test": f"{kind} {source}-{target}"} | scores | cost
 
 
-def markdown(rows: list[Row]) -> Iterator[str]:
-    def cell(value: Any) -> str:
+def table(rows: list[Row]) -> str:
+    """In Markdown, with the hardware below it."""
+
+    def cell(row: Row, column: str) -> str:
+        value = row.get(column, "")
+        if column in CLOCKS:
+            return f"{'≥ ' * row['killed']}{value:,.0f}"
         return f"{value:.2f}" if isinstance(value, float) else str(value)
 
-    columns = list(rows[0])
-    for cells in (
-        columns,
-        ["---"] * len(columns),
-        *([cell(row.get(x, "")) for x in columns] for row in rows),
-    ):
-        yield f"| {' | '.join(cells)} |"
+    columns = [column for column in rows[0] if column not in ("killed", "hardware")]
+    cells = [columns, *([cell(row, column) for column in columns] for row in rows)]
+    machines = " and ".join(sorted({name for row in rows for name in row["hardware"]}))
+    return f"{grid(cells, markdown=True)}\n\nTimes are for training, on {machines}."
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -215,9 +225,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     paths = (getattr(options, folder) for folder in experiments[options.experiment])
     try:
         rows = list(options.experiment(Lab(options, options.out), *paths))
+        (options.out / "results.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
-    print(*markdown(rows), f"\nTimes are for training, on {describe(default_device())}.", sep="\n")
+    print(table(rows))
 
 
 if __name__ == "__main__":
