@@ -1,4 +1,4 @@
-"""Beam search by `generate`, for any kind of model: batched by length, and returned in order."""
+"""Translating lines with any kind of model: batched by length, and returned in order."""
 
 import math
 import sys
@@ -6,21 +6,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
-from transformers import PreTrainedModel, StoppingCriteria, StoppingCriteriaList
+from transformers import PreTrainedModel
 
 from cfe_core.data.by_length import batches_by_length
 from cfe_core.data.parts import Divider, Part, joined, one_line
 from cfe_core.data.vocabulary import Vocabulary
+from cfe_core.evaluate.beam import Hypothesis, beam_search
 from cfe_core.progress import Bar, progress
 
 BATCH_TOKENS = 8192  # input tokens times the beam
 LEAST_COST = 16  # in tokens, of any input: its logits take room however short it is
 SENTENCE_TOKENS = 48  # up to this, a source is divided only to fit the model's positions
 WIDEST_BEAM = 1000
-_NO_HYPOTHESIS = -1e8  # `generate` fills a beam that has too few with scores of about -1e9
 
 
 class Candidate(NamedTuple):
@@ -94,60 +91,24 @@ class Search:
     def _search(self, inputs: list[tuple[int, ...]], count: int, bar: Bar) -> list[_Found]:
         start = 1 if self.model.config.is_encoder_decoder else max(map(len, inputs))
         limit = max(min(self.longest_output, positions_of(self.model) - start), 1)
-        steps = _Steps(greedy=self.beam == 1)
-        options = {
-            "max_new_tokens": limit,
-            "max_length": None,
-            "num_return_sequences": count,
-            "output_scores": True,
-            "stopping_criteria": StoppingCriteriaList([steps]),
-        }
+        options = self.options | {"max_new_tokens": limit, "max_length": None}
+        if self.model.generation_config.eos_token_id is None:
+            options["eos_token_id"] = self.vocabulary.eos_id
         if self.beam == 1:
             options |= {"length_penalty": 1.0, "early_stopping": False}  # or `generate` warns of them
-        output = _generate(self.model, inputs, self.vocabulary.pad_id, self.options | options)
-        tokens = output.sequences[:, start:]
-        end_ids = self.model.generation_config.eos_token_id or self.vocabulary.eos_id
-        ends = torch.isin(tokens, tokens.new_tensor(end_ids))
-        written = ends.cumsum(1) - ends.long() == 0  # up to the first end token
-        lengths = written.sum(1)
-        if self.beam == 1:
-            total = torch.stack(steps.chosen, 1)[:, : tokens.shape[1]].where(written, 0).sum(1)
-            scores = total / lengths ** self.options["length_penalty"]
-        else:
-            scores = output.sequences_scores
-        if scores.isnan().any():
+        beams = beam_search(self.model, inputs, self.vocabulary.pad_id, options)
+        if not all(beams):
             raise ValueError(
                 f"{self.model.name_or_path} overflows in {self.model.dtype}: try --dtype float32"
             )
-        rows = [row[:length] for row, length in zip(tokens.tolist(), lengths.tolist(), strict=True)]
-        texts = map(one_line, self.vocabulary.decode(rows))
-        if not self.model.config.is_encoder_decoder:
-            texts = map(str.strip, texts)
-        candidates = list(map(Candidate, texts, scores.tolist()))
-        bar.advance(len(inputs), tokens=sum(map(len, rows[::count])))
-        return [
-            _Found(
-                [candidates[at], *(x for x in candidates[at + 1 : at + count] if x.score > _NO_HYPOTHESIS)],
-                len(rows[at]) == limit,  # where an end token may have been forced
-            )
-            for at in range(0, len(rows), count)
-        ]
+        bar.advance(len(inputs), tokens=sum(len(beam[0].tokens) for beam in beams))
+        # At the limit, an end token may have been forced.
+        return [_Found(list(map(self._candidate, x[:count])), len(x[0].tokens) == limit) for x in beams]
 
-
-class _Steps(StoppingCriteria):
-    """Stops nothing. `generate` gives a beam's scores only with those of every token at every step, which
-    would take gigabytes, so each step's are freed here. Greedy search has no total, so its terms are kept.
-    """
-
-    def __init__(self, greedy: bool) -> None:
-        self.greedy = greedy
-        self.chosen: list[Tensor] = []
-
-    def __call__(self, input_ids: Tensor, scores: tuple[Tensor, ...], **_: Any) -> Tensor:
-        if self.greedy:
-            self.chosen.append(scores[-1].log_softmax(1).gather(1, input_ids[:, -1:])[:, 0])
-        scores[-1].data = scores[-1].new_empty(0)
-        return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
+    def _candidate(self, hypothesis: Hypothesis) -> Candidate:
+        text = one_line(self.vocabulary.decode([list(hypothesis.tokens)])[0])
+        score = hypothesis.score(self.options["length_penalty"])
+        return Candidate(text if self.model.config.is_encoder_decoder else text.strip(), score)
 
 
 def search_options(
@@ -188,31 +149,8 @@ def merged(parts: Sequence[Sequence[Candidate]]) -> list[Candidate]:
 def generate_rows(
     model: PreTrainedModel, sources: Sequence[Sequence[int]], pad_id: int, options: dict[str, Any]
 ) -> list[list[int]]:
-    """`generate` on one batch of ids, without dropout."""
-    return _generate(model, sources, pad_id, options).sequences.tolist()
-
-
-def _generate(
-    model: PreTrainedModel, sources: Sequence[Sequence[int]], pad_id: int, options: dict[str, Any]
-) -> Any:
-    # A causal model goes on from the last column.
-    side = "right" if model.config.is_encoder_decoder else "left"
-    padded = pad_sequence([torch.tensor(ids) for ids in sources], True, -1, side).to(model.device)
-    mask = padded >= 0  # by position: the pad token may also be a real one
-    config, was_training = model.config.get_text_config(), model.training
-    size = config.vocab_size
-    try:
-        # transformers 5.17 searches the source's vocabulary, where a Marian has two.
-        if not getattr(config, "share_encoder_decoder_embeddings", True):
-            config.vocab_size = config.decoder_vocab_size
-        return model.eval().generate(
-            input_ids=padded.where(mask, pad_id),
-            attention_mask=mask.long(),
-            **options | {"return_dict_in_generate": True},
-        )
-    finally:
-        config.vocab_size = size
-        model.train(was_training)
+    """The best hypothesis's ids for each of one batch's sources; none where the model overflows."""
+    return [list(beam[0].tokens) if beam else [] for beam in beam_search(model, sources, pad_id, options)]
 
 
 def _input(part: Part) -> tuple[int, ...]:

@@ -1,12 +1,11 @@
 import unicodedata
-from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
 
 from cfe_core.data.vocabulary import Vocabulary
+from cfe_core.evaluate.beam import Hypothesis
 from cfe_core.evaluate.decoding import load_translator, n_best, translate
 from tests.pretrained import translator
 from tests.tokenizers import GERMAN, published, vocabulary
@@ -160,14 +159,6 @@ def test_only_the_models_own_beam_is_widened(ending):
         n_best(*ending, LINES, 5, beam=2)
 
 
-def test_the_scores_of_every_token_at_every_step_are_not_kept(ending, monkeypatch):
-    model, ours = ending
-    outputs, generate = [], model.generate
-    monkeypatch.setattr(model, "generate", lambda **x: outputs.append(generate(**x)) or outputs[-1])
-    n_best(model, ours, LINES, 2)
-    assert [step.untyped_storage().nbytes() for step in outputs[0].scores] == [0] * 9
-
-
 def test_a_line_without_text_is_not_shown_to_the_model_and_accents_may_be_decomposed(tmp_path):
     ours = vocabulary("llama", tmp_path)
     lines = ["\0", "\u200b\ufeff", "\u2028", "Bäcker", unicodedata.normalize("NFD", "Bäcker"), "Backer"]
@@ -184,11 +175,7 @@ def doubling(tmp_path, monkeypatch):
 
     def generate(input_ids, max_new_tokens, **_):
         texts = [" ".join(f"{word} {word}" for word in text.split()) for text in ours.decode(input_ids)]
-        rows = [torch.tensor([ours.start_id, *ids[:max_new_tokens]]) for ids in ours.target.encode(texts)]
-        sequences = pad_sequence(rows, True, ours.pad_id)
-        return SimpleNamespace(
-            sequences=sequences, sequences_scores=-sequences.ne(ours.pad_id).sum(1).float()
-        )
+        return [[Hypothesis(tuple(ids[:max_new_tokens]), -1.0)] for ids in ours.target.encode(texts)]
 
     monkeypatch.setattr(model, "generate", generate)
     return model, ours
