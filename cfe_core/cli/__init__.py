@@ -1,5 +1,7 @@
 """The `cfe` command. Each subcommand parses its options, and imports and calls the library."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -33,6 +35,10 @@ for command in (demo, prepare, show, score, train, average, translate, evaluate,
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit: results on standard output, a mistake as one line on standard error."""
+    # Importing torch and transformers makes a great many lasting objects. Each full collection walks
+    # them all, and so does the one at exit.
+    gc.set_threshold(*gc.get_threshold()[:2], 100)
+    atexit.register(gc.freeze)
     # Both libraries read these when they are first imported.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")

@@ -4,7 +4,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from cfe_core.cli.options import DeviceMap, Documents, Encoding, Precision
-from cfe_core.evaluate.comet import COMET_MODEL
+from cfe_core.evaluate import COMET_MODEL
 
 
 def evaluate(

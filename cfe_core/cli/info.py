@@ -1,6 +1,5 @@
 """`cfe info`."""
 
-from importlib import metadata
 from typing import Annotated
 
 import typer
@@ -12,6 +11,8 @@ def info(
     ] = False,
 ) -> None:
     """Show the device, the back end that runs on it and why, and the versions in use."""
+    from importlib import metadata
+
     import cfe_kernels
     from cfe_core import selfcheck
     from cfe_core.devices import default_device, describe, fastest_dtype, largest_batch

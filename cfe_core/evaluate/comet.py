@@ -12,8 +12,6 @@ import numpy as np
 from cfe_core.evaluate.programs import run, write_lines
 from cfe_core.evaluate.tally import Lines, Tally, distinct_lines, mean_tally
 
-COMET_MODEL = "Unbabel/wmt22-comet-da"
-
 
 class Comet:
     """Scores are the program's, times 100. It takes one reference at a time, so several are averaged."""

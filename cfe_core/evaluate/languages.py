@@ -49,6 +49,8 @@ def bleu_tokenizer(reference: Iterable[str], target_lang: str | None = None) -> 
 
 
 def _tokenizer_of(line: str) -> str:
+    if line.isascii():
+        return "13a"
     units = Counter(match.lastgroup for match in _UNITS.finditer(line))
     if units["han"] + units["other"] <= units["word"]:
         return "13a"

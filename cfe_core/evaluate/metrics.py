@@ -6,10 +6,11 @@ from functools import partial
 from itertools import pairwise
 
 import numpy as np
-from sacrebleu.metrics import BLEU, CHRF
+from sacrebleu.metrics import BLEU
 from sacrebleu.metrics.base import Metric
 
 from cfe_core.data.corpus import document_offsets
+from cfe_core.evaluate.chrf import ChrF
 from cfe_core.evaluate.languages import bleu_tokenizer
 from cfe_core.evaluate.tally import Lines, Tally
 
@@ -84,7 +85,7 @@ class Overlap:
     def __call__(self, translations: Sequence[Lines]) -> dict[str, Tally]:
         tallies = {
             "bleu": _tally(self._bleu, translations, self._references),
-            "chrf": _tally(CHRF, translations, self._references),
+            "chrf": _tally(ChrF, translations, self._references),
         }
         if self._documents is not None:
             spans = list(pairwise(document_offsets(self._documents)))

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cfe_core.evaluate.comet import COMET_MODEL, Comet
-from cfe_core.evaluate.meteor import Meteor
+from cfe_core.evaluate import COMET_MODEL
 from cfe_core.evaluate.metrics import Overlap, check_lines
 from cfe_core.evaluate.results import Counts, Row, Score
 from cfe_core.evaluate.tally import Lines, Tally
@@ -44,12 +43,17 @@ class Metrics:
         """Quick, and refuses whatever is missing: call it as a check before making the translations."""
         check_lines(references, {"source lines": sources, "document names": documents})
         judges: list[Judge] = [Overlap(references, documents, self.target_lang, self.tokenize)]
+        # Each is imported only if asked for: the last takes seconds.
         if self.meteor is not None:
+            from cfe_core.evaluate.meteor import Meteor
+
             judges.append(Meteor(self.meteor, references, self.target_lang))
         if self.comet is not None:
+            from cfe_core.evaluate.comet import Comet
+
             judges.append(Comet(self.comet, self.comet_model, references, sources))
         if self.llm is not None:
-            from cfe_core.evaluate.fluency import Fluency  # transformers takes seconds to load
+            from cfe_core.evaluate.fluency import Fluency
 
             judges.append(Fluency(self.llm, self.dtype, self.device_map))
         return judges

@@ -3,8 +3,9 @@ import math
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from sacrebleu import corpus_bleu, corpus_chrf
+from sacrebleu import CHRF, corpus_bleu, corpus_chrf
 
+from cfe_core.evaluate.chrf import ChrF
 from cfe_core.evaluate.languages import bleu_tokenizer
 from cfe_core.evaluate.metrics import Overlap, evaluate
 
@@ -25,6 +26,14 @@ def test_chrf_follows_its_formula():
     assert evaluate(["abc def"], [["abcdefg"]]).chrf == pytest.approx(100 * 5 * recall / (4 + recall))
 
 
+@given(st.lists(st.tuples(*[st.text("ab ", max_size=16)] * 3), min_size=1, max_size=5))
+def test_chrfs_counts_are_sacrebleus_where_long_n_grams_repeat(rows):
+    lines, *references = zip(*rows, strict=True)
+    ours, theirs = (metric(references=references) for metric in (ChrF, CHRF))
+    assert ours._extract_corpus_statistics(lines, None) == theirs._extract_corpus_statistics(lines, None)
+    assert str(ours.get_signature()) == str(theirs.get_signature())
+
+
 def test_each_line_may_match_another_reference():
     lines = ["a b c d", "e f g h"]
     assert evaluate(lines, [[lines[0], "w x y z"], ["w x y z", lines[1]]]).bleu == pytest.approx(100)
@@ -43,7 +52,11 @@ def test_input_that_does_not_line_up_is_refused(hypotheses, references, message)
         evaluate(hypotheses, references)
 
 
-@given(st.lists(st.tuples(*[st.text("ab .É\u0301\xa0\u200b\r", max_size=24)] * 3), min_size=1, max_size=8))
+@given(
+    st.lists(
+        st.tuples(*[st.text("ab .É\u0301\xa0\u200b\r\0\U0010ffff", max_size=24)] * 3), min_size=1, max_size=8
+    )
+)
 def test_scores_are_sacrebleus_to_the_last_bit_whatever_the_text(rows):
     lines, *references = zip(*rows, strict=True)
     with pytest.MonkeyPatch.context() as patch:
