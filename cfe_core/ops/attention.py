@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cfe_core.ops.attention_in_place import attend_in_place, lengths_in_place
 from cfe_core.ops.checks import (
     check_count,
     check_finite,
@@ -17,6 +18,7 @@ from cfe_core.ops.checks import (
 from cfe_core.ops.dropout import draw_seed
 from cfe_kernels import backend
 from cfe_kernels.attention_call import AttentionCall
+from cfe_kernels.portable import attention_sdpa
 from cfe_kernels.precision import wide
 
 
@@ -26,7 +28,7 @@ class Segments(NamedTuple):
     layout: list[Tensor]  # what the back end derives from the offsets
     longest: tuple[int, int]  # of the queries and of the keys; any upper bound
     causal: bool
-    alone: bool = False  # on the CPU, one segment with all of the rows, and a mask that SDPA has
+    in_place: attention_sdpa.Lengths | None = None  # on the CPU, if SDPA's kernel can take every segment
 
     @staticmethod
     def of(
@@ -39,15 +41,12 @@ class Segments(NamedTuple):
         """For the device and the back end of `like`. Offsets on the CPU never make a device wait."""
         kernels = backend(like)
         layout = kernels.attention_layout(offsets, rows, longest, causal, like.device)
-        alone = kernels.on_host(like) and min(rows) > 0 and (rows[0] == rows[1] or not causal)
-        alone = alone and all(len(x) == 2 and x[1] == n for x, n in zip(offsets, rows, strict=True))
-        return Segments(layout, longest, causal, alone)
+        in_place = lengths_in_place(offsets, rows, longest, causal) if kernels.on_host(like) else None
+        return Segments(layout, longest, causal, in_place)
 
     def attend(self, projections: Sequence[Tensor], heads: int, dropout_p: float, scale: float) -> Tensor:
         """`varlen_attention` on arguments that are known to fit, perhaps joined as in `AttentionCall`."""
-        if self.alone and not dropout_p and scale > 0:
-            return _attend_alone(projections, heads, self.causal, scale)
-        return _attend(projections, self, False, heads, dropout_p, scale)
+        return _attend(projections, self, None, heads, dropout_p, scale)
 
 
 def varlen_attention(
@@ -89,32 +88,41 @@ def varlen_attention(
         check_finite("softmax_scale", softmax_scale)
     scale = q.shape[2] ** -0.5 if softmax_scale is None else float(softmax_scale)
 
-    # A layout's shapes may depend on the offsets' values, so under the compiler each pass derives its own.
-    offsets, traced = (cu_seqlens_q, cu_seqlens_k), torch.compiler.is_compiling() or q.is_meta
-    if traced:
-        segments = Segments(list(offsets), longest, bool(causal))
-    else:
-        segments = Segments.of(offsets, (len(q), len(k)), longest, bool(causal), q)
-    return _attend((q, k, v), segments, traced, q.shape[1], dropout_p, scale)
-
-
-def _attend_alone(projections: Sequence[Tensor], heads: int, causal: bool, scale: float) -> Tensor:
-    """With nothing to keep apart, SDPA's kernel is done before ours has gathered its rows."""
-    dtype = product_dtype(**dict(zip("qkv", projections, strict=False)))
-    call = AttentionCall([x.to(dtype) for x in projections], [], None, heads, 0, 0, causal, scale, 0.0)
-    qkv = call.split(call.projections)
-    batch = ((x if x.stride(2) == 1 else x.contiguous()).transpose(0, 1)[None] for x in qkv)
-    mixed = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*batch, 0.0, causal, scale=scale)[0]
-    return mixed.squeeze(0).transpose(0, 1)
+    offsets, rows = (cu_seqlens_q, cu_seqlens_k), (q.shape[0], k.shape[0])
+    readable = not torch.compiler.is_compiling() and backend(q).on_host(q)
+    in_place = lengths_in_place(offsets, rows, longest, causal) if readable else None
+    return _attend(
+        (q, k, v), Segments([], longest, bool(causal), in_place), offsets, q.shape[1], dropout_p, scale
+    )
 
 
 def _attend(
-    projections: Sequence[Tensor], segments: Segments, derive: bool, heads: int, p: float, scale: float
+    projections: Sequence[Tensor],
+    segments: Segments,
+    offsets: tuple[Tensor, Tensor] | None,
+    heads: int,
+    p: float,
+    scale: float,
 ) -> Tensor:
+    """Given `offsets`, the segments have no layout yet: a small call would spend most of its time on it."""
     dtype = product_dtype(**dict(zip("qkv", projections, strict=False)))
-    projections = [x.to(dtype) for x in projections]
-    settings = heads, *segments.longest, segments.causal, scale, p, derive
-    return _attention(projections, segments.layout, draw_seed(p, projections[0]), *settings)[0]
+    projections = [x if x.dtype == dtype else x.to(dtype) for x in projections]
+    (layout, longest, causal, in_place), q = segments, projections[0]
+    traced = torch.compiler.is_compiling() or q.is_meta
+    if in_place and not (traced or p) and scale > 0 and attention_sdpa.is_faster(in_place, q, heads):
+        return attend_in_place(projections, heads, in_place, causal, scale)
+    # A layout's shapes may depend on the offsets' values, so under the compiler each pass derives its own.
+    if offsets:
+        layout = list(offsets) if traced else _layout(offsets, projections, longest, causal)
+    settings = heads, *longest, causal, scale, p, traced and bool(offsets)
+    return _attention(projections, layout, draw_seed(p, q), *settings)[0]
+
+
+def _layout(
+    offsets: tuple[Tensor, Tensor], qkv: Sequence[Tensor], longest: tuple[int, int], causal: bool
+) -> list[Tensor]:
+    q, k, _ = qkv
+    return backend(q).attention_layout(offsets, (len(q), len(k)), longest, causal, q.device)
 
 
 # An `AttentionCall`, and whether its layout is still only the offsets.
@@ -128,11 +136,8 @@ def _call(*arguments: Any) -> AttentionCall:
     call, derive = AttentionCall(*arguments[:-1]), arguments[-1]
     if not derive:
         return call
-    (q, k, _), (offsets_q, offsets_k) = call.projections, call.layout
-    longest = call.longest_q, call.longest_k
-    return call._replace(
-        layout=Segments.of((offsets_q, offsets_k), (len(q), len(k)), longest, call.causal, q).layout
-    )
+    offsets, longest = (call.layout[0], call.layout[1]), (call.longest_q, call.longest_k)
+    return call._replace(layout=_layout(offsets, call.projections, longest, call.causal))
 
 
 @torch.library.custom_op(

@@ -7,6 +7,14 @@ import torch
 from torch import Tensor
 
 
+def split_heads(joined: Sequence[Tensor], heads: int) -> tuple[Tensor, ...]:
+    """Views of q, which has that many heads, k and v, in [q, k, v], [q, kv] or [qkv]."""
+    if len(joined) == 1:
+        key_heads = (joined[0].shape[1] - heads) // 2
+        return joined[0].split_with_sizes([heads, key_heads, key_heads], 1)
+    return (joined[0], *joined[1].chunk(2, 1)) if len(joined) == 2 else tuple(joined)
+
+
 class AttentionCall(NamedTuple):
     """`projections` is [q, k, v], [q, kv] or [qkv], each [rows, heads, head_dim] and joined along the heads.
 
@@ -25,10 +33,7 @@ class AttentionCall(NamedTuple):
 
     def split(self, joined: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """Views of q, k and v, in tensors that are shaped like `projections`."""
-        if len(joined) == 1:
-            key_heads = (joined[0].shape[1] - self.heads) // 2
-            return joined[0].split_with_sizes([self.heads, key_heads, key_heads], 1)
-        return (joined[0], *joined[1].chunk(2, 1)) if len(joined) == 2 else tuple(joined)
+        return split_heads(joined, self.heads)
 
     def join(self, parts: Sequence[Tensor]) -> list[Tensor]:
         """The reverse of `split`, for a library that gives the three gradients apart."""

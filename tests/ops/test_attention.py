@@ -1,5 +1,6 @@
 import itertools
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -8,9 +9,24 @@ from hypothesis import strategies as st
 
 import cfe_core as cfe
 from cfe_core.ops.attention import Segments
+from cfe_kernels.portable import attention_sdpa
 from tests import oracle
 from tests.launches import Launches
 from tests.oracle import DEVICE, INTERPRETED, ON_HOST, assert_accurate, each_dtype, randn
+
+each_way = pytest.mark.parametrize("in_place", [False, True][: 1 + ON_HOST])
+
+
+def served(in_place):
+    """Whether SDPA gets the segments that it can take, whichever way would be faster."""
+    return mock.patch.object(attention_sdpa, "is_faster", lambda *_: in_place)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def by_the_back_end():
+    """Unless a test asks otherwise, since a CPU would hand most of these small calls to SDPA."""
+    with served(in_place=False):
+        yield
 
 
 def problem(lengths, dtype=torch.float32, heads=4, kv_heads=2, head_dim=16, spare=3):
@@ -52,14 +68,42 @@ def test_every_head_size(dtype, head_dim):
     assert_accurate(lambda *x: ours(*x, causal=True), lambda *x: plain(*x, causal=True), inputs)
 
 
+@each_dtype
+@pytest.mark.parametrize("spare", [0, 3])
+@pytest.mark.parametrize(
+    ("lengths", "causal"),
+    [
+        ([(9, 9)], True),
+        ([(5, 7)] * 3, False),
+        ([(5, 5), (1, 1), (33, 33)], True),
+        ([(17, 9), (9, 33)], False),
+    ],
+)
+@pytest.mark.skipif(not ON_HOST, reason="only the CPU hands segments to SDPA")
+def test_segments_that_sdpa_can_take_need_no_layout(monkeypatch, dtype, spare, lengths, causal):
+    monkeypatch.delattr(oracle.KERNELS, "attention_layout")
+    ours, plain, inputs = problem(lengths, dtype, spare=spare)
+    with served(in_place=True):
+        assert ours(*inputs).is_contiguous()
+        assert_accurate(lambda *x: ours(*x, causal=causal), lambda *x: plain(*x, causal=causal), inputs)
+
+
+@pytest.mark.skipif(INTERPRETED, reason="too slow")
+def test_more_sentences_than_a_bucket_holds():
+    ours, plain, inputs = problem(torch.randint(25, 41, (150, 2)).tolist(), torch.float64, heads=2)
+    assert_accurate(ours, plain, inputs)
+
+
 def test_scores_far_apart_neither_overflow_nor_vanish():
     ours, plain, (q, k, v) = problem([(20, 70), (5, 5)])
     assert_accurate(ours, plain, [30 * q, k + 3, v])
 
 
-def test_a_negative_scale():
+@each_way
+def test_a_negative_scale(in_place):
     ours, plain, inputs = problem([(130, 130)], heads=1, kv_heads=1)
-    found, expected = (f(*inputs, causal=True, scale=-0.3) for f in (ours, plain))
+    with served(in_place):
+        found, expected = (f(*inputs, causal=True, scale=-0.3) for f in (ours, plain))
     torch.testing.assert_close(found, expected)
 
 
@@ -74,12 +118,15 @@ def test_many_queries_for_few_keys_are_summed_in_float32():
     st.integers(1, 40) if DEVICE.type == "cpu" else st.just(24),  # each size is another compilation
     st.booleans(),
     st.integers(0, 2),
+    st.booleans(),
 )
-def test_any_segments(lengths, heads, head_dim, causal, spare):
+def test_any_segments(lengths, heads, head_dim, causal, spare, in_place):
     torch.manual_seed(head_dim)
     ours, plain, inputs = problem(lengths, torch.float32, *heads, head_dim, spare)
+    with served(in_place):
+        found = oracle.differentiate(lambda *x: ours(*x, causal=causal, scale=0.3), inputs)
     torch.testing.assert_close(
-        oracle.differentiate(lambda *x: ours(*x, causal=causal, scale=0.3), inputs),
+        found,
         oracle.differentiate(lambda *x: plain(*x, causal=causal, scale=0.3), [x.double() for x in inputs]),
         check_dtype=False,
         rtol=1e-4,
@@ -92,8 +139,9 @@ def test_any_segments(lengths, heads, head_dim, causal, spare):
     st.integers(0, 3),
     st.sampled_from([math.nan, math.inf, 1.0]),
     st.sampled_from([0.0, 0.3]),
+    st.booleans(),
 )
-def test_changing_one_segment_and_the_spare_rows_changes_no_other_bit(lengths, changed, value, p):
+def test_changing_one_segment_and_the_spare_rows_changes_no_other_bit(lengths, changed, value, p, in_place):
     ours, _, inputs = problem(lengths, heads=2)
     upstream = torch.randn_like(inputs[0])
     owners = [torch.tensor([*side, 3]) for side in zip(*lengths, strict=True)]
@@ -102,7 +150,10 @@ def test_changing_one_segment_and_the_spare_rows_changes_no_other_bit(lengths, c
 
     def run():
         torch.manual_seed(1)
-        return oracle.differentiate(lambda *x: ours(*x, dropout_p=p, causal=True), inputs, upstream)
+        with served(in_place):
+            return oracle.differentiate(
+                lambda *x: ours(*x, dropout_p=p, causal=not in_place), inputs, upstream
+            )
 
     clean = run()
     for x, kept in zip((upstream, *inputs), others, strict=True):
@@ -113,25 +164,29 @@ def test_changing_one_segment_and_the_spare_rows_changes_no_other_bit(lengths, c
 
 
 @pytest.mark.parametrize("joined", [[4, 2, 2], [4, 4], [8]], ids=["apart", "kv", "qkv"])
-def test_projections_may_come_joined_and_are_read_in_place(joined):
+@each_way
+def test_projections_may_come_joined_and_are_read_in_place(joined, in_place):
     _, plain, _ = problem([(20, 20), (7, 7)])
     offsets = torch.tensor([0, 20, 27])
     qkv = randn(30, 8, 16)
     segments = Segments.of((offsets, offsets), (30, 30), (20, 20), False, qkv)
-    assert_accurate(
-        lambda x: segments.attend(x.split(joined, 1), 4, 0.0, 0.25),
-        lambda x: plain(*x.split([4, 2, 2], 1)),
-        [qkv],
-    )
-    with Launches() as launches:
-        segments.attend(qkv.split(joined, 1), 4, 0.0, 0.25)
+    with served(in_place):
+        assert_accurate(
+            lambda x: segments.attend(x.split(joined, 1), 4, 0.0, 0.25),
+            lambda x: plain(*x.split([4, 2, 2], 1)),
+            [qkv],
+        )
+        with Launches() as launches:
+            segments.attend(qkv.split(joined, 1), 4, 0.0, 0.25)
     assert "clone" not in launches.counts
 
 
 @pytest.mark.parametrize("order", [(1, 0, 2), (2, 1, 0), (0, 2, 1)], ids=str)
-def test_any_strides(order):
+@each_way
+def test_any_strides(order, in_place):
     ours, plain, inputs = problem([(20, 20), (7, 9)] + [(130, 130)] * (not INTERPRETED), heads=2)
-    assert_accurate(ours, plain, [x.permute(order).contiguous().permute(order) for x in inputs])
+    with served(in_place):
+        assert_accurate(ours, plain, [x.permute(order).contiguous().permute(order) for x in inputs])
 
 
 @pytest.mark.skipif(INTERPRETED, reason="too slow; tests/kernels checks the grid")
@@ -164,7 +219,8 @@ def test_dropout_drops_probabilities_independently_and_the_same_ones_in_backward
 
     def dropped(*qkv):
         torch.manual_seed(3)
-        return ours(*qkv, dropout_p=0.25)
+        with served(in_place=True):  # SDPA has no dropout
+            return ours(*qkv, dropout_p=0.25)
 
     kept = dropped(q, k, v) != 0
     torch.testing.assert_close(
@@ -201,7 +257,7 @@ def test_bad_offsets_raise_or_make_every_result_nan(change, message):
     given = arguments(**change)
     inputs = [given.pop(name) for name in "qkv"]
     if ON_HOST or not oracle.KERNELS.has_static_layout():
-        with pytest.raises(ValueError, match=message):
+        with served(in_place=True), pytest.raises(ValueError, match=message):
             cfe.varlen_attention(*inputs, **given)
     else:
         results = oracle.differentiate(lambda *x: cfe.varlen_attention(*x, **given), inputs)

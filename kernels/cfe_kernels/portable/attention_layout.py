@@ -1,5 +1,7 @@
 """Segments sorted into padded buckets of similar length, where each place is a *slot*."""
 
+import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,22 +10,30 @@ import torch
 from torch import Tensor
 
 TILE = 128  # queries whose scores are held at once; a segment with more queries and keys is long
-_STEP = 16  # sentences share a bucket when their lengths round up to one multiple of this
 _LANES = 8  # products and softmax are slower on rows that end within a vector
-_BUCKET_SCORES = 1 << 16  # for each head and tile; larger buckets are split
+
+
+class _Limits(NamedTuple):
+    """On a bucket. Scores are counted for one head."""
+
+    padding: int  # the scores that cost as much as starting another bucket
+    scores: int  # of a tile
+    slots: int  # of the queries and the keys together
+
+
+_IN_CACHE, _FEW_LAUNCHES = _Limits(1 << 12, 1 << 16, 1 << 12), _Limits(1 << 16, 1 << 17, 1 << 17)
 
 
 class Layout(NamedTuple):
     # [buckets, 5] on the CPU: segments; query slots and key slots of each; the first query and key.
-    # The last two are −1 unless the bucket is one long segment with a mask that SDPA has. Those come last.
+    # The last two are −1 unless the bucket is one long segment with a mask that SDPA has.
     buckets: Tensor
-    q_rows: Tensor  # the row that each query slot reads
-    k_rows: Tensor
-    visible: Tensor  # how many keys each query slot sees; 0 for padding
-    # [3, rows]: the first slot of each row's segment, that segment's slots, and the row's place among them.
-    # A row that gives zeros is past the last slot.
-    q_places: Tensor
-    k_places: Tensor
+    # [2, slots]: the row that each slot reads, and the one that it writes. Padding writes a spare, last row.
+    queries: Tensor
+    keys: Tensor
+    visible: Tensor  # how many keys each query slot sees, in float32; 0 for padding
+    blank_queries: Tensor  # the rows that no slot writes
+    blank_keys: Tensor
 
 
 def has_static_layout() -> bool:
@@ -42,32 +52,33 @@ def attention_layout(
 
     Offsets on the CPU never stall a device. Bad ones raise here; other back ends may give NaN instead.
     """
-    q_edges, k_edges = map(_checked, "qk", offsets, rows, longest)
-    q_len, k_len = np.diff(q_edges), np.diff(k_edges)
+    edges = np.array(list(map(_checked, "qk", offsets, rows, longest)))
+    lengths = edges[:, 1:] - edges[:, :-1]  # [2, segments], as are the starts
     if causal:
-        q_len = np.minimum(q_len, k_len)  # the mask aligns bottom-right: earlier queries have no key
-    q_start, k_start = q_edges[1:] - q_len, k_edges[:-1]
-    long = (np.minimum(q_len, k_len) > TILE) & ((q_len == k_len) | (not causal))
+        lengths[0] = lengths.min(0)  # the mask aligns bottom-right: earlier queries have no key
+    starts, shorter = np.array([edges[0, 1:] - lengths[0], edges[1, :-1]]), lengths.min(0)
+    is_long = (shorter > TILE) & ((lengths[0] == lengths[1]) | (not causal))
+    long, others = is_long.nonzero()[0], ((shorter > 0) & ~is_long).nonzero()[0]
 
-    groups = [*_similar(q_len * ~long, k_len), *np.flatnonzero(long)[:, None]]
-    queries, keys = _Side(q_start, q_len, rows[0]), _Side(k_start, k_len, rows[1])
-    buckets, visible = [], [np.empty(0, np.int64)]
-    for members in groups:
-        first, lq, lk = members[0], q_len[members, None], k_len[members, None]
-        slots = [side.add(members, 1 if long[first] else _LANES) for side in (queries, keys)]
-        buckets.append(
-            (len(members), *slots, *((q_start[first], k_start[first]) if long[first] else (-1, -1)))
-        )
-        i = np.arange(slots[0])
-        visible.append((i < lq) * (i + 1 + lk - lq if causal else lk))
-    indices = [np.concatenate(x, axis=None) for x in (queries.reads, keys.reads, visible)]
-    indices += [queries.places, keys.places]
-    return [torch.tensor(buckets), *(torch.from_numpy(x).to(device, non_blocking=True) for x in indices)]
+    padded = np.where(lengths > _LANES // 2, -(-lengths // _LANES) * _LANES, lengths)
+    others = others[np.lexsort(-padded[:, others])]
+    similar = _buckets(padded[:, others], _IN_CACHE if device.type == "cpu" else _FEW_LAUNCHES)
+    table = [(*bucket, -1, -1) for bucket in similar] + [(1, *lengths[:, i], *starts[:, i]) for i in long]
+    buckets, order = np.array(table, np.int64).reshape(-1, 5), np.concatenate([others, long])
+
+    starts, lengths, slots = starts[:, order], lengths[:, order], buckets[:, 1:3].T.repeat(buckets[:, 0], 1)
+    (queries, blank_queries), (keys, blank_keys) = map(_slots, starts, lengths, slots, rows)
+    visible = lengths[1].repeat(slots[0])
+    if causal:
+        visible -= (starts[0] + lengths[0] - 1).repeat(slots[0]) - queries[0]
+    visible = (visible * (queries[1] < rows[0])).astype(np.float32)
+    indices = queries, keys, visible, blank_queries, blank_keys
+    return [torch.from_numpy(buckets), *(torch.from_numpy(x).to(device, non_blocking=True) for x in indices)]
 
 
 def _checked(side: str, offsets: Tensor, rows: int, longest: int) -> np.ndarray:
     name, edges = f"cu_seqlens_{side}", offsets.cpu().long().numpy()
-    lengths = np.diff(edges)
+    lengths = edges[1:] - edges[:-1]
     if edges[0] != 0 or edges[-1] > rows:
         raise ValueError(f"{name} must run from 0 to at most {rows}; got {edges[0]} to {edges[-1]}")
     if (falls := edges[1:] < edges[:-1]).any():
@@ -77,37 +88,31 @@ def _checked(side: str, offsets: Tensor, rows: int, longest: int) -> np.ndarray:
     return edges
 
 
-def _similar(q_len: np.ndarray, k_len: np.ndarray) -> Iterator[np.ndarray]:
-    longer = np.maximum(q_len, k_len)
-    # Past a tile, segments go by the half octaves of both lengths, which may be very unequal.
-    q_size, k_size = (np.ceil(2 * np.log2(np.maximum(x, 1))) for x in (q_len, k_len))
-    kind = np.where(longer <= TILE, -longer // _STEP, q_size * 128 + k_size)
-    live = (q_len > 0) & (k_len > 0)
-    for value in np.unique(kind[live]):
-        members = np.flatnonzero(live & (kind == value))
-        members = members[longer[members].argsort(kind="stable")]
-        scores = len(members) * min(q_len[members].max(), TILE) * k_len[members].max()
-        yield from np.array_split(members, min(-(-scores // _BUCKET_SCORES), len(members)))
+def _buckets(lengths: np.ndarray, limits: _Limits) -> Iterator[tuple[int, int, int]]:
+    """Cuts [2, segments] lengths, the most keys first, into buckets: segments, query slots and key slots."""
+    groups: list[tuple[int, int, int]] = []
+    for (q, k), run in itertools.groupby(zip(*lengths.tolist(), strict=True)):
+        count = len(list(run))
+        if groups:
+            before, most_q, most_k = groups[-1]
+            joined = before + count, max(most_q, q), most_k
+            if math.prod(joined) - math.prod(groups[-1]) - count * q * k <= limits.padding:
+                groups[-1] = joined
+                continue
+        groups.append((count, q, k))
+    for count, q, k in groups:
+        most = max(min(limits.scores // (min(q, TILE) * k), limits.slots // (q + k)), 1)
+        parts = -(-count // most)
+        yield from (((count + part) // parts, q, k) for part in range(parts))
 
 
-class _Side:
-    """Hands out the slots of the queries, or of the keys."""
-
-    def __init__(self, starts: np.ndarray, lengths: np.ndarray, rows: int) -> None:
-        self._starts, self._lengths, self._used = starts, lengths, 0
-        self.reads: list[np.ndarray] = [np.empty(0, np.int64)]
-        self.places = np.zeros((3, rows), np.int64)
-        self.places[0] = 1 << 40
-
-    def add(self, members: np.ndarray, multiple: int) -> int:
-        """Adds a bucket, and returns the slots of each of its segments."""
-        lengths = self._lengths[members, None]
-        slots = -(-int(lengths.max()) // multiple) * multiple
-        # Padding repeats the segment's own last row, so a NaN never crosses to another segment.
-        place = np.minimum(np.arange(slots), lengths - 1)
-        reads = self._starts[members, None] + place
-        self.places[0, reads] = self._used + slots * np.arange(len(members))[:, None]
-        self.places[1, reads], self.places[2, reads] = slots, place
-        self.reads.append(reads)
-        self._used += reads.size
-        return slots
+def _slots(
+    starts: np.ndarray, lengths: np.ndarray, slots: np.ndarray, rows: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """For the queries or for the keys: the rows that the slots read and write, and the rows left blank."""
+    own = np.arange(slots.sum()) + (starts + slots - slots.cumsum()).repeat(slots)
+    # Padding repeats the segment's own last row, so a NaN never crosses to another segment.
+    reads = np.minimum(own, (starts + lengths - 1).repeat(slots))
+    blank = np.ones(rows, bool)
+    blank[reads] = False
+    return np.array([reads, np.where(own == reads, own, rows)]), blank.nonzero()[0]
