@@ -21,6 +21,8 @@ _BLOCK = 1 << 16  # bytes; under MAX_LINE, so only a line that spans blocks can 
 # Some of these would decode, and pass for lines of text.
 _PACKED = re.compile(rb"PK\x03\x04|\xfd7zXZ\0|BZh\d1AY&SY|\x28\xb5\x2f\xfd|PAR1\x15|(?s:.{257})ustar *\0")
 _WIDE = re.compile(rb"\xff\xfe|\xfe\xff|\0?(?:[^\0]\0){8}")
+# Codecs that are no character sets. Some can spell a line end, or half of a character, in plain letters.
+_ESCAPES = ("unicode-escape", "raw-unicode-escape", "utf-7", "idna", "punycode", "undefined")
 _SURELY_UTF_8 = 8  # characters beyond ASCII; fewer may be the chance of an encoding such as GBK
 
 
@@ -124,7 +126,9 @@ def _ends_lines_with_cr(only_line: str) -> bool:
 
 def _decoder(encoding: str) -> codecs.IncrementalDecoder:
     try:
-        "".encode(encoding)  # also refuses the codecs that are not for text, such as base64
+        if codecs.lookup(encoding).name in _ESCAPES:
+            raise LookupError
+        "".encode(encoding)  # refuses the codecs that are not for text, such as base64
     except LookupError:
         raise ValueError(f"unknown encoding {encoding!r}: expected one such as cp1252 or utf-16") from None
     return codecs.getincrementaldecoder(encoding)()

@@ -1,7 +1,10 @@
 import bz2
+import encodings
 import gzip
 import io
 import lzma
+import pkgutil
+import re
 import sys
 import tarfile
 
@@ -99,10 +102,25 @@ def test_text_that_only_resembles_a_mistake_is_read(saved, text, encoding):
     assert list(read_lines(saved(text.encode(encoding)), encoding)) == [text]
 
 
-@pytest.mark.parametrize("encoding", ["utf8x", "base64"])
+@pytest.mark.parametrize(
+    "encoding", ["utf8x", "base64", "unicode_escape", "raw_unicode_escape", "U7", "idna"]
+)
 def test_an_unknown_encoding_is_refused(saved, encoding):
     with pytest.raises(ValueError, match=f"unknown encoding '{encoding}'"):
         list(read_lines(saved("gut"), encoding))
+
+
+def test_no_codec_spells_a_line_end_or_half_a_character(saved):
+    file, read = saved(rb"a \ud800 \u000a +2AA- +AAo- xn--b"), 0
+    for codec in pkgutil.iter_modules(encodings.__path__):
+        try:
+            lines = list(read_lines(file, codec.name))
+        except ValueError as error:
+            assert re.search("unknown encoding|line 1: not", str(error)), codec.name
+            continue
+        assert len(lines) == 1 and lines[0].encode(), codec.name
+        read += 1
+    assert read > 50
 
 
 @pytest.mark.parametrize("end", ["", "\n", "\r\nnext"])
