@@ -8,7 +8,8 @@ from typing import Literal
 import numpy as np
 
 from cfe_core.data.prompts import Prompt, Prompts, Task, Template, neighbours
-from cfe_core.data.store import Sentences, Store
+from cfe_core.data.sentences import Sentences
+from cfe_core.data.store import Store
 from cfe_core.data.vocabulary import Side
 
 Direction = Literal["forward", "backward", "both"]

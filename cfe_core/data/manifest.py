@@ -10,6 +10,15 @@ from typing import Any
 import numpy as np
 
 
+class OtherVersion(ValueError):
+    """Not damage: another release can read it."""
+
+
+def check_version(path: Path, found: object, known: int) -> None:
+    if found != known:
+        raise OtherVersion(f"{path} has format version {found}, and this cfe-core reads {known}: upgrade it")
+
+
 def map_array(file: Path, dtype: str, count: int) -> np.ndarray:
     if (size := file.stat().st_size) != (expected := count * np.dtype(dtype).itemsize):
         raise ValueError(f"{file} has {size:,} bytes where {expected:,} are expected: was it copied whole?")

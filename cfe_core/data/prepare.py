@@ -1,32 +1,28 @@
 """From files of text to a token store."""
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
 from cfe_core.data.corpus import STANDARD_INPUT, check_read_once
 from cfe_core.data.entries import Corpus, Entry, chunks, read_entries, repeatable, sampled
 from cfe_core.data.filtering import Drops, Filter
-from cfe_core.data.lexicon import Lexicon
 from cfe_core.data.pair_files import Layout, Quoting
 from cfe_core.data.pretrained import model_folder
-from cfe_core.data.sentences import Sentences
+from cfe_core.data.scores import SCORES
 from cfe_core.data.splitting import composed
 from cfe_core.data.staging import locked
-from cfe_core.data.store import Chunk, Kind, Store, holds_scores, own_entries
+from cfe_core.data.store import MANIFEST, Chunk, Kind, Store, holds_scores, own_entries
 from cfe_core.data.subwords import PASSAGE, check_size
-from cfe_core.data.vocabulary import SOURCE_TAG, Side, Vocabulary
+from cfe_core.data.tokenizing import kept, tokenized
+from cfe_core.data.vocabulary import SOURCE_TAG, Vocabulary
 from cfe_core.progress import progress
 
 # A vocabulary is learnt from a sample of at most this many pairs, and about this many characters.
 VOCABULARY_PAIRS, VOCABULARY_CHARACTERS = 500_000, 200_000_000
 TRAINABLE = Filter()
-_AHEAD = 2  # chunks that are being tokenized while the next is read
 
 Files = Sequence[str | Path]
 
@@ -90,6 +86,9 @@ def prepare(
     with ExitStack() as stack:
         stack.enter_context(locked(out))
         _check_destination(out, overwrite)
+        no_scoring = stack.enter_context(ExitStack())
+        if (out / MANIFEST).exists():  # `cfe score` locks inside the store, the only place that it writes
+            no_scoring.enter_context(locked(out / SCORES))
         if tokenizer is not None:
             vocabulary = Vocabulary.load(model_folder(tokenizer), source_lang, target_lang)
             layout = replace(layout, languages=vocabulary.languages)
@@ -108,13 +107,14 @@ def prepare(
             entries = _tagged(entries, vocabulary.source_tag(language))
         drops = Drops()
         sides = [vocabulary.source, vocabulary.target] if kind == "pairs" else [vocabulary.target]
-        kept = _kept(_tokenized(entries, sides, keep, stack), sides, keep, drops)
+        passed = kept(tokenized(entries, sides, keep, stack), sides, keep, drops)
         bar = stack.enter_context(progress("prepare", total=count))
 
         def counted() -> Iterator[Chunk]:
-            for read, chunk in kept:
+            for read, chunk in passed:
                 bar.advance(read, tokens=len(chunk.source.tokens) + len(chunk.target.tokens))
                 yield chunk
+            no_scoring.close()  # its open file would hinder replacing the folder
 
         return Prepared(Store.write(out, vocabulary, counted(), kind), drops)
 
@@ -184,55 +184,3 @@ def _tagged(entries: Iterable[Entry], tag: str) -> Iterator[Entry]:
     for (source, target), file, line, document in entries:
         bare = source.strip() and not SOURCE_TAG.match(source)
         yield (f"{tag} {source}" if bare else source, target), file, line, document
-
-
-def _tokenized(
-    entries: Iterable[Entry], sides: Sequence[Side], keep: Filter, stack: ExitStack
-) -> Iterator[tuple[list[Entry], list[Sentences]]]:
-    """Each side has a thread, so that reading goes on while the tokenizer works on all the cores."""
-    workers = [(stack.enter_context(ThreadPoolExecutor(1)), Lexicon(side.splitter)) for side in sides]
-    pending: deque[tuple[list[Entry], list[Future[Sentences]]]] = deque()
-
-    def oldest() -> tuple[list[Entry], list[Sentences]]:
-        chunk, futures = pending.popleft()
-        return chunk, [future.result() for future in futures]
-
-    longest = keep.most_characters(len(sides))
-    for chunk in chunks(entries):
-        futures = []
-        for side, (thread, lexicon) in enumerate(workers):
-            texts = [entry[0][side] for entry in chunk]
-            # Spaces alone are as empty as nothing, though some tokenizers have ids for them.
-            texts = ["" if len(text) > longest or text.isspace() else text for text in texts]
-            futures.append(thread.submit(lexicon.ids, texts))
-        pending.append((chunk, futures))
-        if len(pending) > _AHEAD:
-            yield oldest()
-    while pending:
-        yield oldest()
-
-
-def _kept(
-    tokenized: Iterable[tuple[list[Entry], list[Sentences]]],
-    sides: Sequence[Side],
-    keep: Filter,
-    drops: Drops,
-) -> Iterator[tuple[int, Chunk]]:
-    """How many entries each chunk had, and those that pass."""
-    total = document = 0  # that of the last pair that was kept
-    for entries, ids in tokenized:
-        texts, files, lines, numbers = zip(*entries, strict=True)
-        lengths = np.stack([x.lengths for x in ids])
-        for side, place in np.argwhere(lengths == 0):
-            if (size := len(texts[place][side])) > keep.most_characters(len(sides)):
-                lengths[side, place] = size  # it was not tokenized
-        objections = keep.objections(lengths, [side.framing for side in sides])
-        if len(places := drops.apply(objections, files, lines)) < len(entries):
-            ids, texts = [x.take(places) for x in ids], tuple(texts[place] for place in places)
-        framed = [x.framed(side.prefix, side.suffix) for x, side in zip(ids, sides, strict=True)]
-        documents = np.append(document, np.array(numbers)[places])
-        total, document = total + len(places), documents[-1]
-        source = framed[0] if len(sides) == 2 else Sentences.of([])
-        yield len(entries), Chunk(source, framed[-1], [x[-1] for x in texts], np.diff(documents) != 0)
-    if total == 0:
-        raise ValueError(f"no {'pair' if len(sides) == 2 else 'text'} is left: {'; '.join(drops.reasons())}")

@@ -15,6 +15,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
+from cfe_core.data.manifest import OtherVersion, check_version
 from cfe_core.data.vocabulary import Vocabulary
 
 VERSION = 1
@@ -103,8 +104,10 @@ class Prompts:
         try:
             file = Path(cached_file(str(name_or_path), FILE) or Path(name_or_path) / FILE)
             fields = json.loads(file.read_bytes())
-            if (version := fields.pop("version")) == VERSION:
-                return cls(**fields | {"tasks": tuple(Task(**task) for task in fields["tasks"])})
+            check_version(file, fields.pop("version"), VERSION)
+            return cls(**fields | {"tasks": tuple(Task(**task) for task in fields["tasks"])})
+        except OtherVersion:
+            raise
         except OSError:
             raise ValueError(
                 f"{name_or_path} is a causal model without {FILE}, which says how to ask it for a "
@@ -112,9 +115,6 @@ class Prompts:
             ) from None
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"{FILE} in {name_or_path} is damaged ({error}): copy it again") from error
-        raise ValueError(
-            f"{file} has format version {version}, and this cfe-core reads {VERSION}: upgrade it"
-        )
 
 
 class _Words:

@@ -60,11 +60,8 @@ class PairRows(Rows):
         self._labels = np.concatenate([x.labels for x in examples])
         self._kept = np.flatnonzero(lengths <= row_length)
         self._lengths = lengths[self._kept]
-        self.kept, self.dropped, self.longest = (
-            len(self._kept),
-            len(lengths) - len(self._kept),
-            int(lengths.max()),
-        )
+        self.kept, self.dropped = len(self._kept), len(lengths) - len(self._kept)
+        self.longest = int(lengths.max())
         self.longest_target = int(self._labels[self._kept].max(initial=0))
         first_seed = int(np.random.default_rng(seed).integers(2**62))
         self._packed = None if concat == "none" else pack(self._lengths, row_length, seed=first_seed)

@@ -10,7 +10,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from cfe_core.data.manifest import check_digests, digests, map_array, read_json, write_json
+from cfe_core.data.manifest import (
+    OtherVersion,
+    check_digests,
+    check_version,
+    digests,
+    map_array,
+    read_json,
+    write_json,
+)
 from cfe_core.data.staging import staged
 
 if TYPE_CHECKING:
@@ -21,10 +29,6 @@ SCORES = "scores"
 NLL, START = "<f4", "?"
 _MANIFEST = "scores.json"
 _AGAIN = "run `cfe score` again"
-
-
-class _OtherVersion(ValueError):
-    pass
 
 
 class Origin(NamedTuple):
@@ -89,10 +93,7 @@ def read_scores(store: "Store") -> Scores | None:
     folder, count = store.path / SCORES, len(store.target.tokens)
     if not folder.exists():
         return None
-    if (version := read_json(folder / _MANIFEST, "version")[0]) != VERSION:
-        raise _OtherVersion(
-            f"{folder} has format version {version}, and this cfe-core reads {VERSION}: upgrade it"
-        )
+    check_version(folder, read_json(folder / _MANIFEST, "version")[0], VERSION)
     teacher, data, files = read_json(folder / _MANIFEST, "teacher", "data", "files")
     if not isinstance(data, dict) or not isinstance(files, dict) or "nll.bin" not in files:
         raise ValueError(f"{folder / _MANIFEST} is damaged: {_AGAIN}")
@@ -110,7 +111,7 @@ def usable_scores(store: "Store") -> Scores | None:
     """None also for those that are damaged or were made for something else, which nobody would miss."""
     try:
         return read_scores(store)
-    except _OtherVersion:
+    except OtherVersion:
         raise
     except (ValueError, FileNotFoundError):
         return None

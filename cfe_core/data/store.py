@@ -21,7 +21,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
-from cfe_core.data.manifest import check_digests, digests, map_array, read_json, write_json
+from cfe_core.data.manifest import check_digests, check_version, digests, map_array, read_json, write_json
 from cfe_core.data.scores import SCORES, Scores, read_scores, write_scores
 from cfe_core.data.sentences import Sentences
 from cfe_core.data.splitting import composed
@@ -131,10 +131,7 @@ class Store:
         path = Path(path)
         if not (path / MANIFEST).is_file():
             raise ValueError(f"{path} is not a folder of prepared data: make one with `cfe prepare`")
-        if (version := read_json(path / MANIFEST, "version")[0]) != VERSION:
-            raise ValueError(
-                f"{path} has format version {version}, and this cfe-core reads {VERSION}: upgrade it"
-            )
+        check_version(path, read_json(path / MANIFEST, "version")[0], VERSION)
         count, fingerprint, files = read_json(path / MANIFEST, "pairs", "fingerprint", "files")
         if not _is_sound(count, fingerprint, files):
             raise ValueError(f"{path / MANIFEST} is damaged: {_ADVICE}")
@@ -170,7 +167,7 @@ def own_entries(path: Path) -> set[str] | None:
 
 def holds_scores(path: Path) -> bool:
     """Finished or not."""
-    return bool(_score_entries(path))
+    return any(not name.endswith(".lock") for name in _score_entries(path))
 
 
 def _score_entries(path: Path) -> list[str]:

@@ -7,14 +7,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from tokenizers.processors import TemplateProcessing
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, TokenizersBackend
+from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
 from cfe_core.data.pretrained import load_tokenizer
 from cfe_core.data.splitting import Splitter
 from cfe_core.data.subwords import train_tokenizer
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 SOURCE_TAG = re.compile(r">>\w+<<")  # how a multilingual opus-mt is told the target language
 
@@ -136,7 +139,7 @@ class Vocabulary:
         """Write files from which plain `AutoTokenizer` gives the same source ids, languages included."""
         self.tokenizer.save_pretrained(folder)
 
-    def check_fits(self, model: PreTrainedModel) -> None:
+    def check_fits(self, model: "PreTrainedModel") -> None:
         """Refuse a model whose embeddings lack some of these ids."""
         tables = model.get_input_embeddings(), model.get_output_embeddings()
         self.check_rows(model.name_or_path, *(len(table.weight) for table in tables))

@@ -1,14 +1,18 @@
 import gzip
 import json
 import os
+import subprocess
+import sys
 import threading
 import unicodedata
 from collections import Counter
+from importlib.metadata import version
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from packaging.version import Version
 from transformers import AutoTokenizer
 
 from cfe_core.data.lexicon import Lexicon
@@ -300,3 +304,18 @@ def test_a_vocabulary_is_learnt_from_long_texts(tmp_path):
         "▁the"
         in prepare([], [], tmp_path / "data", texts=[text], vocab_size=100).store.vocabulary.target.pieces
     )
+
+
+def test_a_learnt_vocabulary_loads_as_transformers_would_load_it_and_needs_no_torch(tmp_path):
+    files = write_lines(tmp_path / "de", GERMAN), write_lines(tmp_path / "en", ENGLISH)
+    first = prepare(files[:1], files[1:], tmp_path / "first", vocab_size=200).store
+    Vocabulary.wrap(AutoTokenizer.from_pretrained(first.path)).save(tmp_path / "stock")
+    code = "import sys; from cfe_core.data.prepare import prepare; "
+    code += "prepare(['de'], ['en'], 'second', tokenizer='first'); print('torch' in sys.modules)"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    loaded = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True)
+    for file in (tmp_path / "stock").iterdir():
+        assert (tmp_path / "second" / file.name).read_text() == file.read_text()
+    if Version(version("transformers")) < Version("5.27"):
+        pytest.skip("an older transformers imports torch for any tokenizer")
+    assert loaded == "False\n"

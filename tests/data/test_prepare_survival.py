@@ -15,7 +15,8 @@ from tests.tokenizers import ENGLISH, GERMAN, published
 
 
 def contents(folder):
-    return {file.relative_to(folder): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+    files = (file for file in folder.rglob("*") if file.is_file() and file.suffix != ".lock")
+    return {file.relative_to(folder): file.read_bytes() for file in files}
 
 
 class Scene:
@@ -74,8 +75,17 @@ def test_so_does_a_kill_or_a_full_disk_inside_a_write(scene):
         scene.check_and_finish()
 
 
-def test_a_folder_that_is_being_worked_on_is_left_alone(scene):
+@pytest.mark.parametrize("part", ["", "scores"])
+def test_a_folder_that_is_being_worked_on_is_left_alone(scene, part):
     scene.reset()
-    with locked(scene.out), pytest.raises(ValueError, match="another process"):
+    with locked(scene.out / part), pytest.raises(ValueError, match="another process"):
         scene.prepare(overwrite=True)
     assert contents(scene.out) == scene.old
+
+
+def test_a_lock_that_a_kill_left_is_not_taken_for_scores(scene):
+    scene.reset()
+    shutil.rmtree(scene.out / "scores")
+    (scene.out / ".scores.lock").touch()
+    scene.prepare()
+    assert contents(scene.out) == scene.new
