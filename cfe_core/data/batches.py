@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from cfe_core.data.scores import Scores
-from cfe_core.data.store import Sentences
+from cfe_core.data.sentences import Sentences
 from cfe_core.packed import IGNORE, PackedPairs, PackedText
 
 _ROW_TILE = 16  # tensor cores sum over the tokens in multiples of this
+_COARSE_TILE = 128  # few shapes, since libraries choose a kernel for each
 _LOWEST_BOUND = 128  # on the length of a batch's sentences; each doubling of it is another shape
 
 
@@ -38,6 +39,7 @@ class Batches:
     start_id: int
     scores: Scores | None = None  # given, the batches are CFE's
     sentence_hinge: bool = False
+    one_shape: bool = True  # without it, a batch that is far from full gets less room
 
     @cached_property
     def room(self) -> Room:
@@ -71,7 +73,10 @@ class Batches:
 
     def load(self, pairs: np.ndarray, device: torch.device) -> PackedPairs:
         real = np.stack([self.source.lengths[pairs], self.target.lengths[pairs]])
-        room = Room(*map(_at_least, self.room, (*real.sum(1), len(pairs))))
+        needed = *real.sum(1).tolist(), len(pairs)
+        room = Room(*map(_at_least, self.room, needed))
+        if not self.one_shape:
+            room = Room(*map(min, room, (_COARSE_TILE * math.ceil(x / _COARSE_TILE) for x in needed)))
         bound = min(_at_least(_LOWEST_BOUND, real.max()), self.longest)
 
         def send(array: np.ndarray, rows: int = room.target, padding: int = 0) -> Tensor:

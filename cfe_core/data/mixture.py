@@ -18,7 +18,6 @@ class Mixture:
 
     draw: Draw
     batches: int
-    padded_to: int = 0  # tokens in a batch, at least
 
     def batch(self, index: int) -> Draw:
         """Costs a few integer operations, whatever the index."""
@@ -28,26 +27,6 @@ class Mixture:
     def epoch(self) -> Sequence[Draw]:
         return [self.batch(index) for index in range(self.batches)]
 
-    @staticmethod
-    def labels_in(batch: Draw) -> int:
-        return sum(rows.labels_in(number) for rows, numbers in batch for number in numbers)
-
-    def load(self, batch: Draw, device: torch.device) -> PackedRows:
-        pieces, segments = [], []
-        for rows, numbers in batch:
-            for row in map(rows.pieces, numbers):
-                pieces += row
-                lengths = [len(piece.ids) for piece in row]
-                segments += lengths if rows.isolated else [sum(lengths)]
-        ids = np.concatenate([piece.ids for piece in pieces], dtype=np.int64)
-        labels, start = ids.copy(), 0
-        for piece in pieces:
-            labels[start : start + piece.given] = IGNORE
-            start += len(piece.ids)
-        padding = 0, max(self.padded_to - len(ids), 0)
-        padded_ids, padded_labels = (torch.from_numpy(np.pad(x, padding)) for x in (ids, labels))
-        return PackedRows.of(padded_ids, padded_labels, torch.tensor(segments), device)
-
     def _used(self, batches: int) -> list[int]:
         """Each corpus's rows in the first batches. It takes its part of what those before it have left."""
         left = sum(len(numbers) for _, numbers in self.draw)
@@ -56,3 +35,25 @@ class Mixture:
             used.append(wanted * len(numbers) // max(left, 1))
             wanted, left = wanted - used[-1], left - len(numbers)
         return used
+
+
+def labels_in(batch: Draw) -> int:
+    return sum(rows.labels_in(number) for rows, numbers in batch for number in numbers)
+
+
+def packed(batch: Draw, device: torch.device, padded_to: int = 0) -> PackedRows:
+    """With `padded_to` tokens at least."""
+    pieces, segments = [], []
+    for rows, numbers in batch:
+        for row in map(rows.pieces, numbers):
+            pieces += row
+            lengths = [len(piece.ids) for piece in row]
+            segments += lengths if rows.isolated else [sum(lengths)]
+    ids = np.concatenate([piece.ids for piece in pieces], dtype=np.int64)
+    labels, start = ids.copy(), 0
+    for piece in pieces:
+        labels[start : start + piece.given] = IGNORE
+        start += len(piece.ids)
+    padding = 0, max(padded_to - len(ids), 0)
+    padded_ids, padded_labels = (torch.from_numpy(np.pad(x, padding)) for x in (ids, labels))
+    return PackedRows.of(padded_ids, padded_labels, torch.tensor(segments), device)

@@ -1,13 +1,11 @@
 """The mean of several models' weights, taken one tensor at a time."""
 
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -15,6 +13,7 @@ from cfe_core.data.manifest import read_json, write_json
 from cfe_core.data.pretrained import load_config, load_tokenizer
 from cfe_core.data.staging import locked, staged
 from cfe_core.train.parallel.building import weight_files
+from cfe_core.train.parallel.storage import opened
 from cfe_core.train.run import LABEL, checkpoints
 
 _DESCRIPTIONS = (".json", ".txt", ".model", ".spm", ".jinja")  # configs, tokenizers, prompts and indices
@@ -35,7 +34,7 @@ def average(runs_or_models: Sequence[str | Path], out: str | Path, *, last: int 
     wanted = _description(models[-1], files[-1])
     for model, own in zip(models[:-1], files, strict=False):
         found = _description(model, own)
-        for key in (key for key in wanted | found if wanted.get(key) != found.get(key)):
+        if key := next((key for key in wanted | found if wanted.get(key) != found.get(key)), None):
             values = "" if key == "tokenizer" else f" ({found.get(key)} and {wanted.get(key)})"
             raise ValueError(f"{model} and {models[-1]} differ in {key}{values}: average one run's models")
     with locked(out):
@@ -46,16 +45,11 @@ def average(runs_or_models: Sequence[str | Path], out: str | Path, *, last: int 
                     shutil.copyfile(file, folder / file.name)
             for file in dict.fromkeys(files[-1].values()):
                 names = [name for name in files[-1] if files[-1][name] == file]
-                save_file(
-                    {x: _mean(x, [own[x] for own in files]) for x in names},
-                    folder / file.name,
-                    {"format": "pt"},
-                )
-            write_json(
-                folder / LABEL,
-                averaged=list(map(str, models)),
-                files=sorted(x.name for x in folder.iterdir()),
-            )
+                means = {name: _mean(name, [own[name] for own in files]) for name in names}
+                save_file(means, folder / file.name, {"format": "pt"})
+                del means  # before the next file's are made
+            written = sorted(x.name for x in folder.iterdir())
+            write_json(folder / LABEL, averaged=list(map(str, models)), files=written)
     return models
 
 
@@ -74,28 +68,18 @@ def _models(path: Path, last: int) -> list[Path]:
 
 def _check_replaceable(out: Path) -> None:
     try:
-        own = read_json(out / LABEL, "averaged", "files")[1]
+        own = {LABEL, *read_json(out / LABEL, "averaged", "files")[1]}
     except (ValueError, OSError):
-        own = []
-    if out.exists() and (not out.is_dir() or {x.name for x in out.iterdir()} - {*own, *[LABEL] * bool(own)}):
+        own = set()
+    if out.exists() and (not out.is_dir() or {x.name for x in out.iterdir()} - own):
         raise ValueError(f"{out} holds something other than an earlier average: choose another --out")
-
-
-@contextmanager
-def _opened(file: Path) -> Iterator[Any]:
-    """Its pages count as this process's memory for as long as it is open."""
-    try:
-        with safe_open(file, "pt") as stored:
-            yield stored
-    except SafetensorError as error:
-        raise ValueError(f"{file} is damaged: {error}") from error
 
 
 def _files_by_tensor(model: Path) -> dict[str, Path]:
     """Tied weights are stored once, and so stay tied."""
     files: dict[str, Path] = {}
     for file in weight_files(model):
-        with _opened(file) as stored:
+        with opened(file) as stored:
             files |= dict.fromkeys(stored.keys(), file)
     return files
 
@@ -106,7 +90,7 @@ def _description(model: Path, files: dict[str, Path]) -> dict[str, Any]:
     description = {key: x for key, x in config.items() if not any(part in key for part in _INCIDENTAL)}
     description["tokenizer"] = tokenizer.get_vocab(), getattr(tokenizer, "target_encoder", None)
     for file in dict.fromkeys(files.values()):
-        with _opened(file) as stored:
+        with opened(file) as stored:
             description |= {
                 f"the shape of {x}": stored.get_slice(x).get_shape() for x in files if files[x] == file
             }
@@ -114,14 +98,14 @@ def _description(model: Path, files: dict[str, Path]) -> dict[str, Any]:
 
 
 def _mean(name: str, files: list[Path]) -> Tensor:
-    with _opened(files[-1]) as stored:
+    with opened(files[-1]) as stored:
         mean = stored.get_tensor(name).clone()
     if not mean.is_floating_point():
         return mean
     for number, block in enumerate(mean.view(-1).split(_BLOCK)):
         total = torch.zeros_like(block, dtype=torch.float64)
         for file in files:
-            with _opened(file) as stored:
+            with opened(file) as stored:
                 total += stored.get_tensor(name).view(-1)[number * _BLOCK :][: len(block)]
             if total.isnan().any():  # some models mask a token with a bias of -inf
                 raise ValueError(f"{file} has NaN in {name}: leave that model out")

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from cfe_core.train.recipe import Recipe
 from cfe_core.train.run import Position, Run
 from cfe_core.train.schedule import Schedule
 from cfe_core.train.step import Step
+from cfe_core.train.validation import validate_causal
 
 Named = Sequence[tuple[str | None, str | Path]]
 
@@ -38,9 +40,10 @@ def train_causal(
     init: str | Path | None,
     ranks: Ranks,
 ) -> Position:
-    start, last = None if init is None else model_folder(init), Path(out) / "last"
+    start = None if init is None else model_folder(init)
+    last = Path(out) / "last"
     saved = last if (last / "config.json").exists() else start
-    shape = llama_config(recipe, 3) if saved is None else saved_config(saved, recipe)
+    shape = llama_config(recipe, vocab_size=3) if saved is None else saved_config(saved, recipe)  # any size
     ranks.layout.check(shape, min(stage.accumulate for stage in recipe.scheduled))
 
     # Billions of tokens take minutes to verify, and were verified when the run began.
@@ -50,20 +53,17 @@ def train_causal(
     first = next(iter(stores.values()))
     _check_together(list(stores.values()), held_out)
     validation = None if held_out is None else schedule.held_out(held_out)
-    recipe, vocabulary, prompts = (
-        replace(recipe, stage_steps=schedule.stage_steps),
-        first.vocabulary,
-        schedule.prompts,
-    )
-
+    recipe = replace(recipe, stage_steps=schedule.stage_steps)
+    vocabulary, prompts = first.vocabulary, schedule.prompts
     _check_rows_fit(shape, schedule, validation)
+
     model = None
     if start is not None:
         config = saved_config(start, recipe)
         check_initial(start, first)
         vocabulary.check_rows(start, config.vocab_size, config.vocab_size)
         model = causal_model(config, start, recipe, ranks)
-    inputs = identify({}, held_out, model, ranks) | {"stages": schedule.identity()}
+    inputs = identify(None, held_out, model, ranks) | {"stages": schedule.identity()}
     run = Run(Path(out), recipe, inputs | {"validation's prompt": _tasks(validation)}, ranks)
     check_start(recipe, run, init)
     if finished(recipe, schedule, run.position):  # a large model takes minutes to read
@@ -89,7 +89,8 @@ def train_causal(
 
     if ranks.leads:
         print(*schedule.report(), sep="\n", file=sys.stderr)
-    return fit(step, schedule, validation, run, export)
+    validate = None if validation is None else partial(validate_causal, step, schedule, validation.epoch())
+    return fit(step, schedule, validate, run, export)
 
 
 def _open(data: Named, verify: bool) -> dict[str, Store]:

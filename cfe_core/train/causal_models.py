@@ -69,10 +69,9 @@ def causal_model(config: PreTrainedConfig, weights: str | Path | None, recipe: R
     device = default_device()
     loss: dict[str, Any] = {"label_smoothing": recipe.label_smoothing, "smoothing": recipe.smoothing}
     if weights is not None and not ranks.layout.splits_model:
-        options = {"config": config, "dtype": torch.float32}
-        return patch(
-            load_model(AutoModelForCausalLM, "a causal language model", weights, **options), **loss
-        ).to(device)
+        what = "a causal language model"
+        whole = load_model(AutoModelForCausalLM, what, weights, config=config, dtype=torch.float32)
+        return patch(whole, **loss).to(device)
     model = building.skeleton(config, ranks, product_type(recipe, device), **loss)
     building.allocate(model, device)
     if weights is None:

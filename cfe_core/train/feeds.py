@@ -3,7 +3,6 @@
 A lap is an epoch of an encoder-decoder's pairs, or a stage of a causal model's schedule.
 """
 
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, Protocol
 
@@ -18,11 +17,6 @@ class Loader(Protocol):
     def labels_in(self, batch: Any, /) -> int: ...
 
     def load(self, batch: Any, device: torch.device, /) -> Any: ...
-
-
-class HeldOut(Loader, Protocol):
-    def epoch(self) -> Sequence[Any]:
-        """Every batch, the same each time."""
 
 
 class Feed(Loader, Protocol):

@@ -24,10 +24,8 @@ def identity_of(recipe: Recipe, inputs: Mapping[str, Any]) -> dict[str, Any]:
 
 def differences(before: dict[str, Any], recipe: Recipe, inputs: Mapping[str, Any]) -> Iterator[str]:
     """From a saved identity. Stages may be added at the end. An input that is left out is not compared."""
-    before, now = (
-        identity_of(Recipe(), {}) | before,
-        identity_of(recipe, inputs),
-    )  # a newer key had its default
+    before = identity_of(Recipe(), {}) | before  # a newer key had its default
+    now = identity_of(recipe, inputs)
     earlier, stages = before.pop("stages", {}), now.pop("stages", {})
     if list(stages)[: len(earlier) or None] != list(earlier):
         yield f"the stages were {', '.join(earlier) or 'none'}, are {', '.join(stages) or 'none'}"

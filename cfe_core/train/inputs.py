@@ -1,6 +1,5 @@
 """Checking that a run's inputs belong together, and naming them by their content."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,12 +31,13 @@ def check_start(recipe: Recipe, run: Run, init: str | Path | None) -> None:
         raise ValueError("this recipe continues a checkpoint: give --init, or --set needs_init=false")
 
 
-def identify(
-    stores: Mapping[str, Store], held_out: Store | None, initial: Any, ranks: Ranks
-) -> dict[str, Any]:
-    """The inputs by their content, so that they can move to another machine with the run."""
+def identify(data: Store | None, held_out: Store | None, initial: Any, ranks: Ranks) -> dict[str, Any]:
+    """The inputs by their content, so that they can move to another machine with the run.
+
+    A causal run gives no `data`, which its stages name.
+    """
     inputs = {
-        "data": ", ".join(f"{name} {stores[name].fingerprint[:12]}".lstrip() for name in sorted(stores)),
+        "data": "" if data is None else data.fingerprint[:12],
         "validation data": None if held_out is None else held_out.fingerprint[:12],
     }
     if initial is not None:

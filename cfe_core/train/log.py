@@ -29,14 +29,14 @@ class Meter:
         self._sums = self._sums + torch.stack([means[name] for name in self._names]) * tokens
         self._tokens += tokens
 
+    def sums(self) -> dict[str, float]:
+        return dict(zip(self._names, self._sums.view(-1).tolist(), strict=False))
+
     def state(self) -> dict[str, Any]:
-        return {
-            "sums": dict(zip(self._names, self._sums.view(-1).tolist(), strict=False)),
-            "tokens": self._tokens,
-        }
+        return {"sums": self.sums(), "tokens": self._tokens}
 
     def means(self) -> dict[str, float]:
-        means = {name: x / self._tokens for name, x in self.state()["sums"].items()}
+        means = {name: x / self._tokens for name, x in self.sums().items()}
         seconds = time.perf_counter() - self._started
         return means | {"tokens_per_second": (self._tokens - self._untimed) / seconds}
 

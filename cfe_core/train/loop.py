@@ -1,17 +1,13 @@
 """The training loop."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from cfe_core.progress import progress
-from cfe_core.train.feeds import Feed, HeldOut, Loader
+from cfe_core.train.feeds import Feed
 from cfe_core.train.log import Meter
 from cfe_core.train.memory import advising, smaller_batches
-from cfe_core.train.parallel.storage import local
 from cfe_core.train.recipe import Recipe
 from cfe_core.train.run import Position, Run
 from cfe_core.train.step import Step
@@ -21,14 +17,13 @@ from cfe_core.train.stopping import OUT_OF_TIME, Stopped, watching
 def fit(
     step: Step,
     data: Feed,
-    valid: HeldOut | None,
+    validate: Callable[[], dict[str, float]] | None,
     run: Run,
     export: Callable[[Path], None],
-    measure: Callable[[], dict[str, float]] = dict,
 ) -> Position:
     """Trains from where `run` stands until the recipe says stop, or else saves and raises `Stopped`.
 
-    `export` writes the model's folder, and `measure` gives what a validation logs beside its loss.
+    `validate` gives "valid_loss" and any other figures for the log, and `export` writes the model's folder.
     """
     recipe, at, lap = step.recipe, run.position, run.position.epoch
     if finished(recipe, data, at):
@@ -45,19 +40,25 @@ def fit(
         while not finished(recipe, data, at):
             lap = at.epoch
             batches, at.done = data.take(lap, at.done)
-            at.step, at.epoch = at.step + 1, lap + (at.done == 0)
+            lap_ends = at.done == 0
+            at.step += 1
+            at.epoch += lap_ends
             tokens = sum(map(data.labels_in, batches))
-            meter.add(step(_own(step, data, batches), tokens, at.step), tokens)
+            means = step(step.share(data, batches), tokens, at.step)
+            meter.add(means, tokens)
             bar.advance(tokens=tokens)
 
-            scheduled = _due(at.step, recipe.valid_every) if recipe.valid_every else at.done == 0
+            # At a milestone the run logs, validates and saves. The last step is always one.
+            scheduled = _due(at.step, recipe.valid_every) if recipe.valid_every else lap_ends
             milestone = scheduled or finished(recipe, data, at)
             if milestone or at.step == 1 or _due(at.step, recipe.log_every):
-                line = _finite(meter.means(), run) | {"learning_rate": recipe.learning_rate_at(at.step)}
+                line = meter.means() | {"learning_rate": recipe.learning_rate_at(at.step)}
+                _check_finite(line, run)
                 bar.advance(0, note="  ".join(f"{x} {line[x]:.3f}" for x in ("loss", "hinge") if x in line))
-                if milestone and valid is not None:
-                    line |= _finite({"valid_loss": _validate(step, valid, at, scheduled)}, run) | measure()
-                    loss = line["valid_loss"]
+                if milestone and validate is not None:
+                    line |= validate()
+                    _check_finite(line, run)
+                    at.record(loss := line["valid_loss"], scheduled)
                     bar.print(f"step {at.step:,}: validation loss {loss:.4f}, best at step {at.best_step:,}")
                 run.log({"step": at.step, **data.place(lap), **line})
                 meter = Meter(step.device)
@@ -67,13 +68,18 @@ def fit(
             if watch.status:
                 bar.print(f"saving step {at.step:,} before stopping; Ctrl-C twice ends at once")
             if milestone or watch.overdue or _due(at.step, recipe.save_every):
-                _finite(meter.state()["sums"] | {"largest weight or moment": _largest(step)}, run)
-                at.validated_step = at.step if milestone else at.validated_step
-                at.best_step = at.step if valid is None else at.best_step
+                _check_finite(meter.sums() | {"largest weight or moment": step.optimizer.largest()}, run)
+                if milestone:
+                    at.validated_step = at.step
+                if validate is None:
+                    at.best_step = at.step
                 with watch.saving():
                     run.save(step, meter, export)
-            if watch.status and not (watch.status == OUT_OF_TIME and finished(recipe, data, at)):
-                bar.print(str(stopped := Stopped(watch.status, run.path, at)))
+
+            just_in_time = watch.status == OUT_OF_TIME and finished(recipe, data, at)
+            if watch.status and not just_in_time:
+                stopped = Stopped(watch.status, run.path, at)
+                bar.print(str(stopped))
                 raise stopped
     return at
 
@@ -83,37 +89,14 @@ def finished(recipe: Recipe, data: Feed, at: Position) -> bool:
     return 0 < recipe.max_steps <= at.step or 0 < data.laps <= at.epoch or out_of_patience
 
 
-def _own(step: Step, data: Loader, batches: Sequence[Any]) -> Iterator[Any]:
-    return step.ranks.deal(batches, lambda batch: data.load(batch, step.device))
-
-
 def _due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
-def _validate(step: Step, valid: HeldOut, at: Position, scheduled: bool) -> float:
-    epoch = valid.epoch()
-    loss = step.evaluate(_own(step, valid, epoch), sum(map(valid.labels_in, epoch)))
-    if loss < at.best_loss:
-        at.best_loss, at.best_step = loss, at.step
-    if scheduled:
-        at.stale = 0 if loss < at.loss_to_beat else at.stale + 1
-        at.loss_to_beat = min(at.loss_to_beat, loss)
-    return loss
-
-
-def _largest(step: Step) -> float:
-    """Over all ranks. A finite gradient's update can overflow, and unused weights meet no other check."""
-    parts = map(local, (*step.weights.masters.values(), *step.optimizer.state.values()))
-    largest = torch.stack([x.abs().max() for x in parts if x.numel()]).max()
-    return max(step.ranks.gather(float(largest.nan_to_num(math.inf, math.inf))))
-
-
-def _finite(values: Mapping[str, float], run: Run) -> dict[str, float]:
-    for name in (name for name, x in values.items() if not math.isfinite(x)):
+def _check_finite(values: Mapping[str, float], run: Run) -> None:
+    if spoilt := [name for name, x in values.items() if not math.isfinite(x)]:
         start = f" from --init {run.last}" if run.last.exists() else ""
         raise ValueError(
-            f"the {name} was not finite by step {run.position.step:,}, and nothing of that was saved: "
+            f"the {spoilt[0]} was not finite by step {run.position.step:,}, and nothing of that was saved: "
             f"train into another --out{start}, with a lower learning_rate or with clip_norm"
         )
-    return dict(values)

@@ -12,8 +12,6 @@ from cfe_core.data.vocabulary import Vocabulary
 from cfe_core.hf.families import FAMILIES, family_of, longest_sentence
 from cfe_core.train.recipe import Recipe
 
-_DROPOUTS = ("dropout", "attention_dropout", "activation_dropout")
-
 
 def transformer(recipe: Recipe, vocab_size: int, **settings: Any) -> Any:
     """fairseq's Transformer as a Marian model: post-norm, ReLU, scaled and tied embeddings, its weights."""
@@ -26,7 +24,7 @@ def transformer(recipe: Recipe, vocab_size: int, **settings: Any) -> Any:
         scale_embedding=True,
         forced_eos_token_id=None,
         **{f"{stack}_{key}": value for stack in ("encoder", "decoder") for key, value in shape.items()},
-        **{key: float(getattr(recipe, key)) for key in _DROPOUTS},
+        **_dropouts(recipe),
         **settings,
     )
     model = MarianMTModel(config)
@@ -60,9 +58,8 @@ def saved_model(name_or_path: str | Path, recipe: Recipe) -> Any:
     """A saved model in float32, with the recipe's dropout."""
     if (kind := load_config(name_or_path).model_type) not in FAMILIES:
         raise ValueError(f"{name_or_path} is a {kind} model, and training supports {', '.join(FAMILIES)}")
-    dropouts = {key: float(getattr(recipe, key)) for key in _DROPOUTS}
     model = load_model(
-        AutoModelForSeq2SeqLM, "a translation model", name_or_path, dtype=torch.float32, **dropouts
+        AutoModelForSeq2SeqLM, "a translation model", name_or_path, dtype=torch.float32, **_dropouts(recipe)
     )
     if model.config.model_type == "marian":
         # Loading may thaw the sinusoids. They are never saved, so what they learnt would be lost.
@@ -91,6 +88,10 @@ def set_decoding(model: Any, recipe: Recipe, vocabulary: Vocabulary, longest_tar
         setattr(config, name, value)
     # Training starts the decoder with this token too, so the stock forward and `generate` must agree on it.
     config.decoder_start_token_id = model.config.decoder_start_token_id = _start_id(model, vocabulary)
+
+
+def _dropouts(recipe: Recipe) -> dict[str, float]:
+    return {x: float(getattr(recipe, x)) for x in ("dropout", "attention_dropout", "activation_dropout")}
 
 
 def _start_id(model: Any, vocabulary: Vocabulary) -> int:

@@ -1,5 +1,7 @@
 """Fused AdamW with clipping, on whatever part of the weights this rank holds."""
 
+import math
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -65,6 +67,15 @@ class Optimizer:
                 maximize=False,
             )
         return norm
+
+    def largest(self) -> float:
+        """The size of the largest weight or moment on any rank, with NaN as infinity.
+
+        A finite gradient's update can overflow, and unused weights meet no other check.
+        """
+        parts = map(local, (*self._weights.masters.values(), *self.state.values()))
+        largest = torch.stack([end for x in parts if x.numel() for end in x.aminmax()]).abs().max()
+        return max(self._ranks.gather(float(largest.nan_to_num(math.inf, math.inf))))
 
     def _norm(self) -> Tensor:
         gradients, layout = self._weights.gradients, self._ranks.layout

@@ -136,14 +136,10 @@ class Recipe:
 
     def check_all_apply(self) -> None:
         """Refuse a setting that this recipe's kind of model would ignore."""
+        kind = "with stages, for a causal model" if self.stages else "without stages, for an encoder-decoder"
         defaults = Recipe()
         for key in _FOR_ENCODER_DECODERS if self.stages else _FOR_CAUSAL_MODELS:
             if getattr(self, key) != getattr(defaults, key):
-                kind = (
-                    "with stages, for a causal model"
-                    if self.stages
-                    else "without stages, for an encoder-decoder"
-                )
                 raise ValueError(f"{key} does nothing in a recipe {kind}: leave it out")
 
     def check_ends(self, validated: bool) -> None:

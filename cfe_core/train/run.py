@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cfe_core.data.manifest import read_json, write_json
+from cfe_core.data.manifest import check_version, read_json, write_json
 from cfe_core.data.staging import locked, recover, staged, writing
 from cfe_core.train.identity import differences, identity_of
 from cfe_core.train.log import EVENTS, LINES, Log, Meter
@@ -46,6 +46,13 @@ class Position:
     # Patience counts the scheduled validations alone, so that stopping a run and extending it costs none.
     loss_to_beat: float = math.inf
     stale: int = 0
+
+    def record(self, valid_loss: float, scheduled: bool) -> None:
+        if valid_loss < self.best_loss:
+            self.best_loss, self.best_step = valid_loss, self.step
+        if scheduled:
+            self.stale = 0 if valid_loss < self.loss_to_beat else self.stale + 1
+            self.loss_to_beat = min(self.loss_to_beat, valid_loss)
 
 
 def claimed(path: Path, ranks: Ranks) -> AbstractContextManager[None]:
@@ -153,16 +160,14 @@ class Run:
 
     def _read_state(self, inputs: Mapping[str, Any]) -> None:
         file = self.last / _STATE
-        if (version := read_json(file, "version")[0]) != VERSION:
-            raise ValueError(
-                f"{file} has format version {version}, and this cfe-core reads {VERSION}: upgrade it"
-            )
+        check_version(file, read_json(file, "version")[0], VERSION)
         before, position, self._log_bytes, self._meter = read_json(
             file, "identity", "position", "log_bytes", "meter"
         )
         if changes := "; ".join(differences(before, self._recipe, inputs)):
             raise ValueError(f"{self.path} holds another run ({changes}): choose another --out")
         self.position = Position(**position)
+        # An input that is now left out, such as --init, stays on record.
         self._identity = self._identity | before | {x: self._identity[x] for x in inputs}
 
 

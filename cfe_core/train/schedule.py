@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from cfe_core.data.examples import Direction, examples_of
-from cfe_core.data.mixture import Draw, Mixture
+from cfe_core.data.mixture import Draw, Mixture, labels_in, packed
 from cfe_core.data.prompts import Prompts, Template
 from cfe_core.data.rows import Concat, PairRows, Rows, TextRows
 from cfe_core.data.store import Store
@@ -24,7 +24,7 @@ _CUTS = "batch_rows", "accumulate"
 class Schedule:
     """A `Feed` with a lap for each stage. Data that several stages read goes on where the last left it."""
 
-    labels_in = staticmethod(Mixture.labels_in)
+    labels_in = staticmethod(labels_in)
 
     def __init__(self, recipe: Recipe, stores: Mapping[str, Store]) -> None:
         self._recipe, self._stores = recipe, stores
@@ -49,7 +49,7 @@ class Schedule:
         return list(map(self.mixtures[lap].batch, indices)), (done + 1) % self.stage_steps[stage.name]
 
     def load(self, batch: Draw, device: torch.device) -> PackedRows:
-        return Mixture(batch, 1, self._padded_to).load(batch, device)
+        return packed(batch, device, self._padded_to)
 
     def place(self, lap: int) -> dict[str, Any]:
         return {"stage": self.stages[lap].name}
@@ -82,12 +82,13 @@ class Schedule:
     def held_out(self, store: Store) -> Mixture:
         """Validation data, read as the last stage with data of its kind reads that, each pair on its own."""
         readings = [
-            (stage, name, source) for stage, read in self._assigned[::-1] for name, source in read.items()
+            (stage, source, self._stores[name].kind)
+            for stage, read in reversed(self._assigned)
+            for name, source in read.items()
         ]
-        alike = (x for x in readings if self._stores[x[1]].kind == store.kind)
-        stage, _, source = next(alike, readings[0])
+        stage, source, _ = next((x for x in readings if x[2] == store.kind), readings[0])
         rows = self._rows(store, "", stage.row_length, "isolated", source.direction, source.template)
-        return Mixture(((rows, range(rows.count)),), -(-rows.count // stage.batch_rows), self._padded_to)
+        return Mixture(((rows, range(rows.count)),), -(-rows.count // stage.batch_rows))
 
     @property
     def pair_rows(self) -> list[PairRows]:
@@ -122,10 +123,8 @@ class Schedule:
     def _mixture(self, stage: Stage, read: dict[str, Source], epochs_read: dict[str, float]) -> Mixture:
         """Also moves `epochs_read` on."""
         for name, source in read.items():
-            if self._stores[name].kind == "text" and (source.direction, source.template) != (
-                "forward",
-                "sentence",
-            ):
+            plain = (source.direction, source.template) == (Source.direction, Source.template)
+            if self._stores[name].kind == "text" and not plain:
                 raise ValueError(
                     f"{name} is plain text, which has no direction and no template: leave them out"
                 )

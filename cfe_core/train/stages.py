@@ -70,8 +70,10 @@ def scheduled_stages(recipe: Any) -> list[Stage]:
             raise ValueError(f"the schedule {recipe.schedule} must list stages, each once; got {names!r}")
         listed = [x for stages in recipe.schedules.values() if isinstance(stages, list) for x in stages]
         listed += [table.get("extends") for table in recipe.stages.values()]
-        for name in (name for name in recipe.stages if name not in listed):
-            raise ValueError(f"no schedule lists the stage {name!r}: add it to one, or correct its name")
+        if unlisted := [name for name in recipe.stages if name not in listed]:
+            raise ValueError(
+                f"no schedule lists the stage {unlisted[0]!r}: add it to one, or correct its name"
+            )
     inherited = {key: getattr(recipe, key) for key in INHERITED}
     return [Stage(name, **inherited | _stage_table(recipe.stages, name, ())) for name in names]
 
@@ -115,11 +117,12 @@ def assign(recipe: Any, names: Collection[str]) -> list[tuple[Stage, dict[str, S
     sharing = Counter(name for stage, read in own for name, x in read.items() if not sized(stage, x))
     for name in (name for name in names if not sharing[name]):
         given = Source(**_settings_for(name, defaults))
-        for key in (key for key in ("epochs", "tokens") if getattr(given, key) != getattr(Source, key)):
-            raise ValueError(
-                f"the recipe gives {name} {key}, and every stage that reads it has a size of its own: "
-                f"set those {key} to {getattr(Source, key):g}, or the stage's steps to 0"
-            )
+        for key in ("epochs", "tokens"):
+            if getattr(given, key) != (default := getattr(Source, key)):
+                raise ValueError(
+                    f"the recipe gives {name} {key}, and every stage that reads it has a size of its own: "
+                    f"set those {key} to {default:g}, or the stage's steps to 0"
+                )
 
     def source(stage: Stage, name: str, settings: Table) -> Source:
         if sized(stage, settings):
@@ -165,8 +168,8 @@ def _check_use(recipe: Any, own: list[tuple[Stage, dict[str, Table]]], names: Co
             )
     for stage, read in own:
         for name, settings in read.items():
-            for key in sorted(settings.keys() & ({"epochs", "tokens"} if stage.steps else {"weight"})):
+            if unfit := settings.keys() & ({"epochs", "tokens"} if stage.steps else {"weight"}):
                 raise ValueError(
-                    f"the stage {stage.name} gives {name} {key}: a stage has either steps and weights, "
-                    "or epochs or tokens"
+                    f"the stage {stage.name} gives {name} {min(unfit)}: a stage has either steps and "
+                    "weights, or epochs or tokens"
                 )

@@ -1,17 +1,19 @@
 """One optimiser step: forward, backward and update, with no value read on the host."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from cfe_core.devices import fastest_dtype
 from cfe_core.packed import PackedPairs, PackedRows
 from cfe_core.train.blocks import wrap_blocks
+from cfe_core.train.feeds import Loader
 from cfe_core.train.graphs import Graphs, loaded_ahead
-from cfe_core.train.objectives import OBJECTIVES, Context, Objective, likelihood
+from cfe_core.train.objectives import OBJECTIVES, Context, Objective, Parts, likelihood
 from cfe_core.train.optimizer import Optimizer
 from cfe_core.train.parallel.pipeline import Pipeline
 from cfe_core.train.parallel.ranks import Ranks
@@ -31,11 +33,15 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     return torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
 
 
-def can_replay(model: nn.Module) -> bool:
-    """Whether every step launches the same work on a GPU. The portable attention's depends on the lengths."""
+def can_replay(model: Any) -> bool:
+    """Whether every step launches the same work on a GPU.
+
+    A causal model's batches differ in shape, and the portable attention's work depends on the lengths.
+    """
     weight = next(model.parameters())
     drops_layers = any(getattr(module, "layerdrop", 0) for module in model.modules())
-    return weight.is_cuda and not drops_layers and backend(weight).has_static_layout()
+    steady = model.config.is_encoder_decoder and not drops_layers
+    return steady and weight.is_cuda and backend(weight).has_static_layout()
 
 
 class Step:
@@ -54,9 +60,8 @@ class Step:
         self.dtype = product_type(recipe, self.device)
         self.weights = Weights(model, None if layout.splits_model else self.dtype)
         self.optimizer = Optimizer(self.weights, recipe, self.ranks)
-        self._at = Context(
-            recipe, *(torch.zeros((), dtype=torch.int64, device=self.device) for _ in range(2))
-        )
+        tokens, number = (torch.zeros((), dtype=torch.int64, device=self.device) for _ in range(2))
+        self._at = Context(recipe, tokens, number)
 
         wrap_blocks(self.weights.working.train(), recipe.compile, recipe.activation_checkpointing)
         plain = not (layout.splits_model or recipe.activation_checkpointing or recipe.compile)
@@ -66,7 +71,7 @@ class Step:
             like = torch.empty(0, model.config.hidden_size, dtype=self.dtype, device=self.device)
             self._pipeline = Pipeline(self._stage, self.ranks, like)
 
-    def __call__(self, batches: Iterable[Batch], tokens: int, number: int) -> dict[str, Tensor]:
+    def __call__(self, batches: Iterable[Batch], tokens: int, number: int) -> Parts:
         """Step `number`, on this rank's share of batches that hold `tokens` labels in all.
 
         Returns means for each label. If the loss or a gradient is not finite, the weights and moments stay.
@@ -89,15 +94,29 @@ class Step:
         self.optimizer.exchange()
         return totals | {"grad_norm": self._run(self.optimizer.update, totals["loss"])}
 
-    @torch.no_grad()
+    def share(self, data: Loader, batches: Sequence[Any]) -> Iterator[Batch]:
+        """This rank's, each loaded when it is reached."""
+        return self.ranks.deal(batches, lambda batch: data.load(batch, self.device))
+
     def evaluate(self, batches: Iterable[Batch], tokens: int) -> float:
         """The mean smoothed NLL, without dropout."""
-        self.model.eval()
+        return self.measure(self._likelihood, batches, tokens)["loss"]
+
+    def measure(self, figures: Objective, batches: Iterable[Batch], tokens: int) -> dict[str, float]:
+        """The sums of `figures` over all ranks' batches, which hold `tokens` labels."""
         self._at.tokens.fill_(tokens)
-        loss_of = self._likelihood if self._pipeline is None else self._pipeline.evaluate
-        losses = [loss_of(batch) for batch in loaded_ahead(batches, self.device)]
+        with self.evaluating():
+            found = [figures(self.model, batch, self._at) for batch in loaded_ahead(batches, self.device)]
+        totals = {name: torch.stack([x[name] for x in found]).sum() for name in found[0]}
+        return {name: float(x) for name, x in self.ranks.add_up(totals).items()}
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """`model` without dropout or gradients, in the step's precision."""
+        self.model.eval()
+        with torch.no_grad(), autocast(self.device, self.dtype):
+            yield
         self.model.train()
-        return float(self.ranks.add_up({"loss": torch.stack(losses).sum()})["loss"])
 
     def _seed(self, number: int, turn: int) -> None:
         """Dropout follows from a batch's place in the run, and not from the ranks or from a resumed state."""
@@ -110,9 +129,10 @@ class Step:
     def _run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments) if self.graphs is None else self.graphs.run(function, *arguments)
 
-    def _likelihood(self, batch: Batch) -> Tensor:
-        with autocast(self.device, self.dtype):
-            return likelihood(self.model, batch, self._at)["loss"]
+    def _likelihood(self, model: Any, batch: Batch, at: Context) -> Parts:
+        if self._pipeline is None:
+            return likelihood(model, batch, at)
+        return {"loss": self._pipeline.evaluate(batch)}
 
     def _stage(self, batch: PackedRows, earlier: Tensor | None) -> Tensor:
         with autocast(self.device, self.dtype):
@@ -121,7 +141,7 @@ class Step:
             )
         return result.loss if self.ranks.ends_pipeline else result
 
-    def _differentiate(self, batch: Batch, totals: dict[str, Tensor] | None) -> dict[str, Tensor]:
+    def _differentiate(self, batch: Batch, totals: Parts | None) -> Parts:
         """Adds a batch to the step's gradients and to its totals, which are None for the first."""
         if totals is None:
             self.weights.begin_step()

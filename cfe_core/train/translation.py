@@ -1,6 +1,7 @@
 """Training an encoder-decoder: from a recipe and prepared data to a run."""
 
 import zlib
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,10 +21,10 @@ from cfe_core.train.inputs import check_initial, check_same_tokenizer, check_sta
 from cfe_core.train.loop import fit
 from cfe_core.train.models import new_model, saved_model, set_decoding
 from cfe_core.train.parallel.ranks import Ranks
-from cfe_core.train.quality import quality
 from cfe_core.train.recipe import Recipe
 from cfe_core.train.run import Position, Run
 from cfe_core.train.step import Step
+from cfe_core.train.validation import validate_translator
 
 
 def train_translator(
@@ -41,9 +42,8 @@ def train_translator(
     _check_inputs(recipe, store, held_out)
     model = None if init is None else _initial_model(model_folder(init), recipe, store)
     scores = None if store.scores is None else f"{zlib.crc32(store.scores.nll.data):08x}"
-    run = Run(
-        Path(out), recipe, identify({"": store}, held_out, model, ranks) | {"teacher's scores": scores}, ranks
-    )
+    inputs = identify(store, held_out, model, ranks) | {"teacher's scores": scores}
+    run = Run(Path(out), recipe, inputs, ranks)
     check_start(recipe, run, init)
 
     torch.manual_seed(recipe.seed)
@@ -53,17 +53,6 @@ def train_translator(
         model = new_model(recipe, vocabulary)
     patch(model, label_smoothing=recipe.label_smoothing, smoothing=recipe.smoothing, margin=recipe.margin)
     set_decoding(model, recipe, vocabulary, int(store.target.lengths.max()))
-    start_id = model.generation_config.decoder_start_token_id
-
-    def batches(pairs: Store, scores: Scores | None = None) -> Batches:
-        by_sentence = recipe.hinge == "sentence"
-        result = Batches(pairs.source, pairs.target, recipe.batch_tokens, start_id, scores, by_sentence)
-        if result.longest > (limit := longest_sentence(model)):
-            raise ValueError(
-                f"{pairs.path} has a sentence of {result.longest:,} tokens, and the model {limit:,} "
-                f"positions: prepare it with --max-length {limit}"
-            )
-        return result
 
     def export(folder: Path) -> None:
         if ranks.leads:
@@ -71,11 +60,23 @@ def train_translator(
             vocabulary.save(folder)
 
     step = Step(model.to(default_device()), recipe, ranks=ranks)
-    feed = Epochs(batches(store, _second_pass(recipe, store)), recipe)
-    if held_out is None:
-        return fit(step, feed, None, run, export)
-    checks = batches(held_out)
-    return fit(step, feed, checks, run, export, partial(quality, step, held_out, checks))
+    feed = Epochs(_batches(store, _second_pass(recipe, store), recipe, model), recipe)
+    validate = None
+    if held_out is not None:
+        checks = replace(_batches(held_out, None, recipe, model), one_shape=False)
+        validate = partial(validate_translator, step, held_out, checks)
+    return fit(step, feed, validate, run, export)
+
+
+def _batches(pairs: Store, scores: Scores | None, recipe: Recipe, model: Any) -> Batches:
+    start_id, by_sentence = model.generation_config.decoder_start_token_id, recipe.hinge == "sentence"
+    batches = Batches(pairs.source, pairs.target, recipe.batch_tokens, start_id, scores, by_sentence)
+    if batches.longest > (limit := longest_sentence(model)):
+        raise ValueError(
+            f"{pairs.path} has a sentence of {batches.longest:,} tokens, and the model {limit:,} "
+            f"positions: prepare it with --max-length {limit}"
+        )
+    return batches
 
 
 def _second_pass(recipe: Recipe, store: Store) -> Scores | None:

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -6,7 +8,7 @@ from hypothesis import strategies as st
 
 from cfe_core.data.batches import Batches
 from cfe_core.data.scores import Scores
-from cfe_core.data.store import Sentences
+from cfe_core.data.sentences import Sentences
 
 
 def sentences(lengths, first=0):
@@ -35,6 +37,20 @@ def test_padding_is_a_few_percent_whatever_the_ratio_of_the_languages(ratio):
     batches = len(data.epoch((1, 0)))
     assert max(data.room[:2]) == 3584
     assert len(data.source.tokens) + len(data.target.tokens) > 0.97 * batches * sum(data.room[:2])
+
+
+def test_without_one_shape_a_short_batch_is_not_padded_to_a_full_one():
+    side, cpu = sentences([10] * 210), torch.device("cpu")
+    data = Batches(side, side, 2000, 0)
+    full, short = data.epoch()
+    free = replace(data, one_shape=False)
+    assert [len(x.load(y, cpu).labels) for x in (data, free) for y in (full, short)] == [
+        2000,
+        2000,
+        2000,
+        128,
+    ]
+    assert free.load(short, cpu).labels.equal(data.load(short, cpu).labels[:128])
 
 
 def test_the_order_follows_the_seed_and_not_the_lengths():

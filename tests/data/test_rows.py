@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cfe_core.data.examples import examples_of
-from cfe_core.data.mixture import Mixture
+from cfe_core.data.mixture import Mixture, labels_in, packed
 from cfe_core.data.prompts import Prompts
 from cfe_core.data.rows import PairRows, TextRows
 from cfe_core.data.store import Sentences, Store
@@ -41,8 +41,8 @@ def store_in_memory(gpt2, sources, targets, documents=None):
 def loaded(rows, numbers):
     """Each segment's ids and, place by place, what must be predicted next or None."""
     draw = ((rows, numbers),)
-    batch = Mixture(draw, 1).load(draw, CPU)
-    assert Mixture.labels_in(draw) == len(batch.labels)
+    batch = packed(draw, CPU)
+    assert labels_in(draw) == len(batch.labels)
     ids, following = (
         batch.text.ids.tolist(),
         dict(zip(batch.predicting.tolist(), batch.labels.tolist(), strict=True)),

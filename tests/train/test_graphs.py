@@ -6,6 +6,7 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
+from transformers import LlamaForCausalLM
 
 from cfe_core.data.batches import Batches
 from cfe_core.data.scores import Scores
@@ -14,6 +15,7 @@ from cfe_core.demo.comparison import padded, stock_step
 from cfe_core.hf import patch
 from cfe_core.train import Recipe, graphs
 from cfe_core.train import step as step_module
+from cfe_core.train.causal_models import llama_config
 from cfe_core.train.graphs import loaded_ahead, signature
 from cfe_core.train.models import transformer
 from cfe_core.train.step import Step, can_replay
@@ -165,11 +167,14 @@ def test_each_signature_warms_up_on_the_stream_that_captures_it_and_never_beside
 
 
 @counted
-def test_layer_drop_and_the_portable_back_end_turn_the_graph_off(monkeypatch):
+def test_layer_drop_a_causal_model_and_the_portable_back_end_turn_the_graph_off(monkeypatch):
     with counting_triton(monkeypatch, Launches()):
         assert can_replay(build("bart").float())
         assert not can_replay(build("bart", decoder_layerdrop=0.1).float())
         assert not can_replay(build("bart").double())
+        assert not can_replay(
+            LlamaForCausalLM(llama_config(Recipe(width=8, heads=2, layers=1, dropout=0), 9))
+        )
 
 
 @counted

@@ -25,7 +25,7 @@ pytestmark = on_the_cpu
 # An epoch ends in it. It saves between two log lines, validates twice and drops a kept checkpoint.
 BRIEF = replace(RECIPE, objective="cfe", accumulate=2, max_steps=4, valid_every=3, save_every=2, log_every=3)
 BRIEF = replace(BRIEF, keep_checkpoints=1, batch_tokens=16)
-CALLS = [(Step, "__call__"), (Step, "evaluate")]
+CALLS = [(Step, "__call__"), (Step, "measure")]
 
 
 @pytest.fixture

@@ -162,7 +162,7 @@ def test_nothing_that_is_not_finite_is_saved(run, before, monkeypatch, tmp_path,
         elif name == "grad_norm":
             step.weights.working.get_parameter(bias).register_hook(lambda x: x * math.inf)
         elif name == "valid_loss":
-            monkeypatch.setattr(Step, "evaluate", lambda *_: math.nan)
+            monkeypatch.setattr(Step, "measure", lambda *_: {"loss": math.nan, "hits": 0})
         else:  # the weight then stands still, and the loss shows nothing
             step.optimizer.state[f"{bias}.exp_avg_sq"][0] = math.inf
 

@@ -32,6 +32,9 @@ def test_plain_transformers_loads_a_run_and_gives_its_loss_and_translations(corp
     loss = torch.nn.functional.cross_entropy(logits.transpose(1, 2), labels, label_smoothing=0.1)
     assert end.best_loss == pytest.approx(loss.item(), rel=1e-4)
     assert end.best_loss < log_of(tmp_path)[0]["loss"] - 1
+    (best,) = (line for line in log_of(tmp_path) if line["step"] == end.best_step)
+    hits = (logits.argmax(2) == labels)[labels >= 0].double()
+    assert 0 < best["valid_accuracy"] == pytest.approx(hits.mean().item())
     saved = model.generation_config
     assert (saved.num_beams, saved.length_penalty, saved.early_stopping, saved.max_length) == (
         2,
@@ -77,7 +80,7 @@ def scripted(corpus, tmp_path, monkeypatch):
 
     def run(losses, **changes):
         losses = iter(losses)
-        monkeypatch.setattr(Step, "evaluate", lambda *_: next(losses))
+        monkeypatch.setattr(Step, "measure", lambda *_: {"loss": next(losses), "hits": 0})
         recipe = replace(RECIPE, **{"max_steps": 0, "valid_every": 2, "patience": 2} | changes)
         return train(recipe, corpus / "train", tmp_path / "run", valid=corpus / "valid")
 
@@ -189,6 +192,7 @@ def test_any_tokenizer_learns_a_pair_by_heart_from_scratch_or_from_its_model(lay
             family, vocab_size=store.vocabulary.source_size, max_position_embeddings=96, **ids
         ).save_pretrained(folder)
     recipe = replace(RECIPE, max_steps=120, decay_steps=150, dropout=0.0, log_every=50, beam=1)
+    recipe = replace(recipe, valid_every=120)  # or each step would end an epoch, and save
     train(recipe, store.path, tmp_path / "run", init=folder if family else None)
     assert translate(*load_translator(tmp_path / "run"), GERMAN[:2]) == ENGLISH[:2]
 

@@ -41,9 +41,8 @@ def draw_weights(model: Any, seed: int) -> None:
     for name, x in model.named_parameters():
         generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
         spread = model.config.initializer_range
-        storage.fill(
-            x, torch.normal(0, spread, x.shape, generator=generator) if x.dim() > 1 else torch.ones(x.shape)
-        )
+        drawn = torch.normal(0, spread, x.shape, generator=generator) if x.dim() > 1 else torch.ones(x.shape)
+        storage.fill(x, drawn)
 
 
 def weight_files(name_or_path: str | Path) -> list[Path]:

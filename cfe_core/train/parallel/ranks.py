@@ -75,11 +75,9 @@ class Ranks:
         turns = max(-(-len(batches) // self.layout.data), self.layout.pipeline)
         for number in range(self.data, turns * self.layout.data, self.layout.data):
             batch = load(batches[min(number, len(batches) - 1)])
-            yield (
-                batch
-                if number < len(batches)
-                else batch._replace(labels=torch.full_like(batch.labels, IGNORE))
-            )
+            if number >= len(batches):
+                batch = batch._replace(labels=torch.full_like(batch.labels, IGNORE))
+            yield batch
 
     def add_up(self, totals: dict[str, Tensor]) -> dict[str, Tensor]:
         """Over the batches of all ranks. Those of one tensor-parallel group hold the same totals."""

@@ -3,8 +3,8 @@
 A rank holds one file's tensors at most, and reads only its own slices.
 """
 
-import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
-from cfe_core.data.manifest import read_json
+from cfe_core.data.manifest import read_json, write_json
 from cfe_core.train.parallel.ranks import Ranks
 
 _FILE_BYTES = 2 << 30
@@ -40,10 +40,8 @@ def write(folder: Path, stem: str, tensors: Mapping[str, Tensor], ranks: Ranks) 
             files, used = [*files, []], 0
         files[-1].append(name)
         used += size
-    writers, writer = (
-        ranks.layout.data * ranks.layout.tensor,
-        ranks.data * ranks.layout.tensor + ranks.place.tensor,
-    )
+    writers = ranks.layout.data * ranks.layout.tensor
+    writer = ranks.data * ranks.layout.tensor + ranks.place.tensor
     places = {}
     for number, names in enumerate(files):
         file, whole = f"{stem}-{ranks.place.pipeline:02}-{number:03}.safetensors", {}
@@ -54,8 +52,8 @@ def write(folder: Path, stem: str, tensors: Mapping[str, Tensor], ranks: Ranks) 
                 whole[name], places[name] = x.detach().cpu().contiguous(), file
         if whole:
             save_file(whole, folder / file, {"format": "pt"})
-    index = {"metadata": {}, "weight_map": {k: v for found in ranks.gather(places) for k, v in found.items()}}
-    ranks.first(lambda: (folder / index_of(stem)).write_text(json.dumps(index, indent=2), encoding="utf-8"))
+    everywhere = {name: file for found in ranks.gather(places) for name, file in found.items()}
+    ranks.first(lambda: write_json(folder / index_of(stem), metadata={}, weight_map=everywhere))
 
 
 def files_in(index: Path) -> list[str]:
@@ -72,18 +70,25 @@ def fill(x: Tensor, whole: Any) -> None:
         local(x).copy_(whole[tuple(slice(start, start + n) for start, n in zip(starts, sizes, strict=True))])
 
 
+@contextmanager
+def opened(file: Path) -> Iterator[Any]:
+    """Its pages count as this process's memory for as long as it is open."""
+    try:
+        with safe_open(file, "pt") as stored:
+            yield stored
+    except SafetensorError as error:
+        raise ValueError(f"{file} is damaged: {error}") from error
+
+
 def read(files: list[Path], tensors: Mapping[str, Tensor], rename: Callable[[str], str] = str) -> None:
     """Fills every tensor from the stored one whose name `rename` turns into its own."""
     missing = dict(tensors)
     for file in files:
-        try:
-            with safe_open(file, "pt") as stored:
-                for key in filter(lambda key: rename(key) in missing, stored.keys()):
-                    x, whole = missing.pop(rename(key)), stored.get_slice(key)
-                    if whole.get_shape() != list(x.shape):
-                        raise ValueError(f"{file} has {key} as {whole.get_shape()}, not {list(x.shape)}")
-                    fill(x, whole if x.dim() else stored.get_tensor(key))
-        except SafetensorError as error:
-            raise ValueError(f"{file} is damaged: {error}") from error
+        with opened(file) as stored:
+            for key in filter(lambda key: rename(key) in missing, stored.keys()):
+                x, whole = missing.pop(rename(key)), stored.get_slice(key)
+                if whole.get_shape() != list(x.shape):
+                    raise ValueError(f"{file} has {key} as {whole.get_shape()}, not {list(x.shape)}")
+                fill(x, whole if x.dim() else stored.get_tensor(key))
     if missing:
         raise ValueError(f"{files[0].parent} lacks {len(missing)} tensors, such as {min(missing)}")
