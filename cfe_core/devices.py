@@ -1,6 +1,8 @@
-"""Where a command runs, and in which precision."""
+"""Where a command runs, in which precision, and what it says when memory runs out."""
 
 import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -11,6 +13,8 @@ _KEPT_BYTES = 1 << 30  # the weights, their gradients' sums and two moments
 _GRADIENT_BYTES = 320 << 20
 _TOKEN_BYTES = {torch.float32: 480 << 10, torch.bfloat16: 336 << 10}
 _USABLE = 0.85  # of a card's memory; CUDA itself and the allocator's gaps take the rest
+# Only CUDA's allocator has an exception of its own.
+_OUT_OF_MEMORY = re.compile(r"out of memory|allocate memory|not enough memory|ALLOC_FAILED|bad_alloc", re.I)
 
 
 def default_device() -> torch.device:
@@ -36,6 +40,10 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def largest_batch(card: cards.Profile) -> int:
     """The `batch_tokens` up to which `base-cfe` should fit.
 
@@ -50,3 +58,14 @@ def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads"
+
+
+@contextmanager
+def advising(remedy: Callable[[], str]) -> Iterator[None]:
+    """Makes running out of memory, on a GPU or the CPU, an error that says what to change."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not _OUT_OF_MEMORY.search(str(error)):
+            raise
+        raise OSError(f"out of memory: {remedy()}") from error

@@ -1,5 +1,3 @@
-"""`cfe average`."""
-
 from pathlib import Path
 from typing import Annotated
 

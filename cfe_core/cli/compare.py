@@ -38,9 +38,9 @@ def compare(
     """Compare CFE with its paper's baselines: pre-train, fine-tune, translate, evaluate and report."""
     from cfe_core.comparison import Comparison
     from cfe_core.data.corpus import read_parallel
+    from cfe_core.devices import advising
     from cfe_core.evaluate.systems import Metrics
     from cfe_core.train import Recipe
-    from cfe_core.train.memory import advising
 
     start = Recipe.load(pretrain) if pretrain else init
     if start is None or (pretrain and init):

@@ -1,5 +1,3 @@
-"""`cfe demo`."""
-
 import tempfile
 from pathlib import Path
 

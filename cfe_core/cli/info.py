@@ -1,5 +1,3 @@
-"""`cfe info`."""
-
 from typing import Annotated
 
 import typer
@@ -15,7 +13,7 @@ def info(
 
     import cfe_kernels
     from cfe_core import selfcheck
-    from cfe_core.devices import default_device, describe, fastest_dtype, largest_batch
+    from cfe_core.devices import default_device, describe, dtype_name, fastest_dtype, largest_batch
     from cfe_kernels import cards, compiled
 
     device = default_device()
@@ -23,7 +21,7 @@ def info(
     rows = {
         "device": f"{device} ({describe(device)})",
         "back end": f"{choice.name}, since {choice.reason}",
-        "precision": str(fastest_dtype(device)).removeprefix("torch."),
+        "precision": dtype_name(fastest_dtype(device)),
     }
     if device.type == "cuda":
         card = cards.profile(device)

@@ -43,9 +43,8 @@ def translate(
 ) -> None:
     """Translate standard input to standard output, line for line."""
     from cfe_core.data.corpus import STANDARD_INPUT, check_read_once, read_lines
+    from cfe_core.devices import advising
     from cfe_core.evaluate.streaming import load_search, n_best_lists, translations
-    from cfe_core.teacher.language_model import Teacher
-    from cfe_core.train.memory import advising
 
     if n_best and refine and not rerank:
         raise ValueError("--refine takes one translation a line: leave out --n-best, or add --rerank")
@@ -70,8 +69,12 @@ def translate(
                 record = {"line": number, "candidates": [candidate._asdict() for candidate in candidates]}
                 print(json.dumps(record, ensure_ascii=False), flush=True)
             return
-        load = cache(partial(Teacher.load, dtype=dtype.dtype if dtype else None, device_map=device_map))
-        reranker, refiner = (None if name is None else load(name) for name in (rerank, refine))
+        reranker = refiner = None
+        if rerank or refine:
+            from cfe_core.teacher import Teacher
+
+            load = cache(partial(Teacher.load, dtype=dtype.dtype if dtype else None, device_map=device_map))
+            reranker, refiner = (load(name) if name else None for name in (rerank, refine))
         for line in translations(
             search, lines, names, reranker=reranker, count=n_best, refiner=refiner, seed=seed
         ):

@@ -27,6 +27,7 @@ from cfe_core.evaluate.programs import write_lines
 from cfe_core.evaluate.report import PAGE, report
 from cfe_core.evaluate.results import Row
 from cfe_core.evaluate.systems import Metrics, compare
+from cfe_core.evaluate.tally import Lines
 from cfe_core.teacher import Teacher, score
 from cfe_core.teacher.origin import checkpoint_digest
 from cfe_core.teacher.refine import chat_frame, refine
@@ -36,7 +37,6 @@ from cfe_core.train.inputs import check_initial, check_same_tokenizer
 from cfe_core.train.models import set_search
 from cfe_core.train.parallel.ranks import world_size
 
-Lines = Sequence[str]
 Output = tuple[str, int | None]  # a system or a model, and its seed
 _CACHE = "cache"
 

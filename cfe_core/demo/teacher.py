@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from cfe_core.data.batches import Batches
-from cfe_core.data.store import Sentences
+from cfe_core.data.sentences import Sentences
 from cfe_core.data.vocabulary import Vocabulary
 from cfe_core.ops.loss import linear_cross_entropy
 from cfe_core.packed import IGNORE, PackedPairs
@@ -30,8 +29,7 @@ def train_teacher(texts: Sequence[str], vocabulary: Vocabulary, recipe: Recipe, 
     recipe = dataclasses.replace(recipe, dropout=0.0, cuda_graph=False)  # a stock Llama takes padded batches
     model = causal_model(llama_config(recipe, vocabulary.target_size), None, recipe, Ranks())
     teacher = Teacher(model, vocabulary.tokenizer, "the demo's language model")
-    rows = teacher.encode(texts)
-    sentences = Sentences(np.concatenate(rows), np.cumsum([0, *map(len, rows)]))
+    sentences = Sentences.of(teacher.encode(texts))
     data = Batches(sentences, sentences, recipe.batch_tokens, teacher.start_id)
     fit(
         Step(model, recipe, _next_token_loss),

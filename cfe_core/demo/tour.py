@@ -17,6 +17,7 @@ from cfe_core.demo.teacher import train_teacher
 from cfe_core.devices import default_device, describe
 from cfe_core.evaluate.decoding import load_translator, translate
 from cfe_core.evaluate.metrics import evaluate
+from cfe_core.evaluate.programs import write_lines
 from cfe_core.teacher.scoring import score
 from cfe_core.train import Recipe, train
 from cfe_core.train.models import saved_model
@@ -67,10 +68,8 @@ def tour(folder: Path, steps: int = 500) -> Iterator[str]:
 
 
 def _prepare(out: Path, sides: tuple[tuple[str, ...], ...], **tokenizer: Any) -> Store:
-    files = [out.with_suffix(language) for language in (".de", ".en")]
-    for file, lines in zip(files, sides, strict=True):
-        file.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
-    return prepare(files[:1], files[1:], out, **tokenizer).store
+    source, target = map(write_lines, (out.with_suffix(".de"), out.with_suffix(".en")), sides)
+    return prepare([source], [target], out, **tokenizer).store
 
 
 def _race(model_folder: Path, recipe: Recipe, store: Store) -> Iterator[str]:

@@ -32,6 +32,8 @@ def beam_search(
     side = "right" if model.config.is_encoder_decoder else "left"
     padded = pad_sequence([torch.tensor(ids) for ids in sources], True, -1, side).to(model.device)
     mask = padded >= 0  # by position: the pad token may also be a real one
+    if options.get("num_beams") == 1:
+        options = options | {"length_penalty": 1.0, "early_stopping": False}  # or `generate` warns of them
     was_training = model.training
     try:
         return model.eval().generate(
@@ -66,10 +68,9 @@ def _loop(
         spread = (x.new_zeros(all_rows, x.shape[1]).index_copy_(0, places, x) for x in (ids, scores))
         return logits_processor(*spread)[places]
 
-    # A sentence's beams all begin alike, so one row serves them.
-    _take(inputs, places[::width])
-    logits = _logits(model, ids[::width], inputs, first=True).repeat_interleave(width, 0)
-    shared = width
+    shared = width  # beams to a row of `inputs`: a sentence's all begin alike
+    _take(inputs, places[::shared])
+    logits = _logits(model, ids[::shared], inputs, first=True).repeat_interleave(shared, 0)
     while True:
         # As in `generate`, greedy search processes logits, and a beam log-probabilities.
         scores = processed(logits).log_softmax(1) if width == 1 else processed(logits.log_softmax(1))
@@ -77,10 +78,10 @@ def _loop(
         going = [sentence for sentence in live if sentence.running]
         if not going:
             return [sentence.finished for sentence in sentences]
-        parents, tokens = ids.new_tensor(choices).T
+        parents, tokens = ids.new_tensor(list(zip(*choices, strict=True)))
         if len(going) < len(live) or shared > 1:
             _take(inputs, parents // shared)
-            places = places[parents] // width * width + torch.arange(len(parents), device=ids.device) % width
+            places = places.view(-1, width)[parents[::width] // width].flatten()
         elif width > 1:
             _reorder_beams(inputs, parents)
         ids, live, shared = torch.cat([ids[parents], tokens[:, None]], 1), going, 1
@@ -104,6 +105,8 @@ class _Rules(NamedTuple):
 
 
 class _Sentence:
+    """Its search is over when none is running."""
+
     def __init__(self, rules: _Rules) -> None:
         self.rules = rules
         self.running = [Hypothesis((), 0.0)] + [Hypothesis((), -math.inf)] * (rules.width - 1)

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from cfe_core.data.pretrained import load_config
+from cfe_core.devices import dtype_name
 from cfe_core.evaluate.tally import Lines, Tally, mean_tally
 from cfe_core.teacher.language_model import Teacher, check_causal
-from cfe_core.teacher.origin import dtype_name
 
 
 class Fluency:

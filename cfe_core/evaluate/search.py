@@ -94,8 +94,6 @@ class Search:
         options = self.options | {"max_new_tokens": limit, "max_length": None}
         if self.model.generation_config.eos_token_id is None:
             options["eos_token_id"] = self.vocabulary.eos_id
-        if self.beam == 1:
-            options |= {"length_penalty": 1.0, "early_stopping": False}  # or `generate` warns of them
         beams = beam_search(self.model, inputs, self.vocabulary.pad_id, options)
         if not all(beams):
             raise ValueError(

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from itertools import islice, zip_longest
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
@@ -13,9 +13,9 @@ from cfe_core.data.pretrained import load_config, model_folder
 from cfe_core.evaluate import decoding
 from cfe_core.evaluate.prompting import Prompted
 from cfe_core.evaluate.search import Candidate, Search, merged
-from cfe_core.teacher.language_model import Teacher
-from cfe_core.teacher.refine import Refiner
-from cfe_core.teacher.rerank import rerank
+
+if TYPE_CHECKING:
+    from cfe_core.teacher import Teacher
 
 WINDOW_LINES = 4096  # enough for batches of nearly one length
 WINDOW_CHARACTERS = 1_000_000
@@ -64,9 +64,9 @@ def translations(
     lines: Iterable[str],
     documents: Iterable[str] | None = None,
     *,
-    reranker: Teacher | None = None,
+    reranker: "Teacher | None" = None,
     count: int | None = None,
-    refiner: Teacher | None = None,
+    refiner: "Teacher | None" = None,
     seed: int = 1,
 ) -> Iterator[str]:
     """A line for each line. `reranker` chooses among `count` candidates, by default the whole beam.
@@ -76,6 +76,9 @@ def translations(
     count = (count or search.beam) if reranker else 1
     if reranker and count < 2:
         raise ValueError("--rerank needs several candidates, and gets 1: give a --beam such as 6")
+    if reranker or refiner:  # only then, since they load all the ops
+        from cfe_core.teacher.refine import Refiner
+        from cfe_core.teacher.rerank import rerank
     refine = Refiner(refiner) if refiner else None
     total = intact = empty = 0
     for window in _by_part(search, lines, count, documents):

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -19,10 +19,10 @@ from cfe_core.data.pretrained import check_device_map, load_config, load_model, 
 from cfe_core.data.prompts import opening_id
 from cfe_core.data.scores import Origin
 from cfe_core.data.splitting import Span, Splitter, composed
-from cfe_core.devices import default_device, fastest_dtype
+from cfe_core.devices import advising, default_device, dtype_name, fastest_dtype
 from cfe_core.progress import progress
 from cfe_core.teacher.head import plain_head, target_nll
-from cfe_core.teacher.origin import checkpoint_digest, dtype_name, model_digest, tokenizer_digest
+from cfe_core.teacher.origin import checkpoint_digest, model_digest, tokenizer_digest
 from cfe_core.teacher.prefix_tree import PrefixTree, Row, batches_by_prefix, deepest
 
 CPU_BATCH_TOKENS = 1024  # the activations stay in cache
@@ -212,12 +212,5 @@ def _placement(device_map: DeviceMap) -> tuple[torch.device, dict[str, Any]]:
     return device, options
 
 
-@contextmanager
-def _explaining_memory(name: str | Path) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise ValueError(
-            f"{name} does not fit in the GPU's memory: split it over more cards with --device-map auto, "
-            "or give a 16-bit --dtype"
-        ) from error
+def _explaining_memory(name: str | Path) -> AbstractContextManager[None]:
+    return advising(lambda: f"split {name} over more cards with --device-map auto, or give a 16-bit --dtype")

@@ -47,7 +47,3 @@ def tokenizer_digest(splitter: Splitter) -> str:
     """Of how a tokenizer splits text. Unlike `Vocabulary.wrap`, this leaves the tokenizer as it is."""
     side = Side(splitter, (), (), splitter.tokenizer.get_vocab())
     return Vocabulary(splitter.tokenizer, side, side, 0, {}).fingerprint
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -1,5 +1,6 @@
 """Adding a teacher's NLL to a token store."""
 
+import os
 import shutil
 import sys
 from collections.abc import Iterable
@@ -14,11 +15,12 @@ from cfe_core.data.manifest import map_array
 from cfe_core.data.pretrained import load_tokenizer
 from cfe_core.data.scores import NLL, SCORES, START, Origin, Scores, read_origin, usable_scores
 from cfe_core.data.splitting import Splitter
-from cfe_core.data.staging import locked, recover, writing
+from cfe_core.data.staging import locked, writing
 from cfe_core.data.store import Store
+from cfe_core.devices import dtype_name
 from cfe_core.teacher.job import Job, teacher_key
 from cfe_core.teacher.language_model import DeviceMap, Teacher, loaded
-from cfe_core.teacher.origin import checkpoint_digest, dtype_name, tokenizer_digest
+from cfe_core.teacher.origin import checkpoint_digest, tokenizer_digest
 from cfe_core.teacher.targets import Scored, Target
 
 _UNFINISHED = f"{SCORES}.unfinished-"
@@ -38,8 +40,9 @@ def score(
     and no model is loaded. Another teacher's scores, finished or not, go only with `overwrite`.
     """
     store.require_pairs("`cfe score`")
-    with locked(store.path):
-        recover(store.path / SCORES)
+    if not os.access(store.path, os.W_OK) and (scores := _own_scores(store, teacher, dtype, overwrite)):
+        return replace(store, scores=scores)  # the lock below is a file in the store
+    with locked(store.path / SCORES):
         if (scores := _own_scores(store, teacher, dtype, overwrite)) is None:
             scores = _make_scores(store, loaded(teacher, dtype, device_map))
         _clear(store, scores.origin, others=overwrite)

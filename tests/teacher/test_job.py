@@ -50,6 +50,7 @@ def contents(store):
 
 
 def forget(store):
+    (store.path / ".scores.lock").unlink(missing_ok=True)
     for folder in store.path.glob("*scores*"):
         shutil.rmtree(folder)
 
@@ -209,6 +210,22 @@ def test_two_ranks_finish_what_one_began(teacher, tmp_path):
 def test_a_second_process_is_refused(store, teacher, monkeypatch):
     watched(monkeypatch, lambda _: score(store, teacher))
     with pytest.raises(ValueError, match="another process is working"):
+        score(store, teacher)
+
+
+def test_it_writes_only_inside_the_store_and_not_at_all_in_a_scored_one_that_is_read_only(
+    store, teacher, monkeypatch
+):
+    for folder in (store.path.parent, store.path):
+        os.utime(folder, (0, 0))  # any entry that comes or goes would change it
+        assert score(store, teacher).scores is not None
+        assert folder.stat().st_mtime == 0
+        monkeypatch.setattr(os, "access", lambda path, _: path != store.path)  # modes do not bind root
+
+
+def test_running_out_of_memory_says_what_to_change(store, teacher):
+    teacher.model.register_forward_pre_hook(lambda *_: torch.empty(1 << 60))
+    with pytest.raises(OSError, match=r"out of memory: split .* --device-map auto"):
         score(store, teacher)
 
 
