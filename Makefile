@@ -40,10 +40,10 @@ bench: $(READY)
 bench-full: $(READY)
 	$(BIN)/pytest bench --benchmark-quiet --results="$(OUT)/bench.json" --full $(ARGS)
 
-# Each peer that installs. One that does not is listed as skipped in the results.
+# Each peer that installs; seqpacker builds from its Rust source. One that does not is listed as skipped.
 bench-peers: $(READY)
 	for peer in seqpacker $$(command -v nvidia-smi >/dev/null && echo liger-kernel cut-cross-entropy quack-kernels); do \
-		$(BIN)/pip install --quiet --constraint constraints.txt $$peer || echo "$$peer did not install"; \
+		$(BIN)/pip install --quiet --constraint constraints.txt $$peer || echo "$$peer did not install, and will be skipped"; \
 	done
 
 roofline: $(READY)

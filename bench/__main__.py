@@ -26,6 +26,8 @@ def main() -> None:
     else:
         for results in files:
             print(result_file.add(results))
+            for name in result_file.failed(results):
+                print(f"{name} failed, and was not added", file=sys.stderr)
         for file in docs.update():
             print(file)
 

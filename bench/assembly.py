@@ -139,6 +139,8 @@ ON_A_GPU = {
 def builders(model, recipe, batch):
     """For `race`. The best assembly is the fastest of them."""
     variants = ON_A_GPU if model.device.type == "cuda" else ON_A_CPU
+    if variants is ON_A_CPU and batch["attention_mask"].all() and (batch["labels"] != IGNORE).all():
+        variants = {"padded": {}}  # the other would make the very same calls
     return {
         f"compiled assembly: {name}": functools.partial(step, model, recipe, batch, **parts)
         for name, parts in variants.items()

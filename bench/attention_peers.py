@@ -13,6 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.attention.varlen import varlen_attn
 
+from bench.peers import Unavailable
+
 MOST_WASTE = 50  # padded scores over real ones; past it a peer takes minutes, or all the memory
 MOST_CUDNN_SHAPES = 32  # it compiles a plan for each
 
@@ -140,10 +142,10 @@ def sdpa(shape, bucket_of, backends=None):
     buckets = [np.flatnonzero(numbers == number) for number in np.unique(numbers)]
     queries, keys = (Padding(shape, x, buckets) for x in (shape.lengths_q, shape.lengths_k))
     sizes = [(*q.shape, k.shape[1]) for q, k in zip(queries.real, keys.real, strict=True)]
-    if (waste := np.prod(sizes, 1).sum() / (shape.lengths_q @ shape.lengths_k)) > MOST_WASTE:
-        raise ValueError(f"padding would make {waste:.0f} times the work")
+    if np.prod(sizes, 1).sum() > MOST_WASTE * (shape.lengths_q @ shape.lengths_k):
+        raise Unavailable(f"padding would make over {MOST_WASTE} times the work")
     if backends == CUDNN and len(set(sizes)) > MOST_CUDNN_SHAPES:
-        raise ValueError(f"it would compile {len(set(sizes))} plans")
+        raise Unavailable(f"it would compile over {MOST_CUDNN_SHAPES} plans")
     # A causal mask already hides the padding from every real query.
     masks = [
         None
@@ -163,8 +165,6 @@ def sdpa(shape, bucket_of, backends=None):
 
 def in_float32(peer, shape):
     """On small products a CPU's float32 kernels can make up for the casts."""
-    if shape.dtype == torch.float32:
-        raise ValueError("the inputs are float32 already")
     attend = peer(replace(shape, dtype=torch.float32))
     return lambda q, k, v: attend(q.float(), k.float(), v.float()).to(q.dtype)
 
@@ -190,7 +190,7 @@ def uses_of_sdpa(title, backends=None):
 
 
 ON_A_CPU = uses_of_sdpa("SDPA")
-ON_A_CPU["SDPA bucketed by 8, in float32"] = functools.partial(in_float32, ON_A_CPU["SDPA bucketed by 8"])
+IN_FLOAT32 = {"SDPA bucketed by 8, in float32": functools.partial(in_float32, ON_A_CPU["SDPA bucketed by 8"])}
 ON_A_GPU = {
     "flash-attn": flash_package,
     "FlashAttention 2 in torch": flash_in_torch,

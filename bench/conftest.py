@@ -1,7 +1,6 @@
 """`race` checks that contenders agree and times them in turns; `report` puts figures in the results."""
 
-import statistics
-import traceback
+import gc
 from pathlib import Path
 
 import pytest
@@ -10,15 +9,12 @@ import torch
 from bench import printing, result_file, setting
 from bench.launching import once
 from bench.lengths import described, lengths_of
-from bench.memory import peak_mib
+from bench.peers import absent
 from bench.presets import PRESETS, QUICK_FILES, QUICK_ROUNDS, Preset, label, preset_for
-from bench.result_file import FLOOR, PEAK
-from cfe_core.demo.comparison import seconds_of
+from bench.race import OURS, Race
 from cfe_core.devices import default_device
 
 RESULTS, PRESET, ERRORS = pytest.StashKey[dict](), pytest.StashKey[Preset](), pytest.StashKey[dict]()
-ALWAYS_RUN = ("eager", "stock", FLOOR, "patched model in a plain loop")
-DISAGREES = "its result is not ours"
 
 
 def pytest_addoption(parser):
@@ -116,70 +112,35 @@ def report(request):
     return add
 
 
-def reason_for(error):
-    """Other people's messages may hold paths, so the results keep only the kind of their errors."""
-    if isinstance(error, ModuleNotFoundError):
-        return f"{error.name} is not installed"
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    our_own = Path(place.filename).parent == Path(__file__).parent and place.line.startswith("raise ")
-    return str(error) if our_own else type(error).__name__
-
-
 @pytest.fixture
 def race(request, benchmark, preset, report, tiny):
-    """`race(ours, peers, agrees)`. Each peer is a function that builds its work, so that one that cannot run
-    here is listed with its reason. `agrees(name, result, our_result)` sees each peer's first result.
-    `launch` is one of the ways in `launching`, for all alike. `memory` adds each one's peak in a call, and is
-    for work in this process that keeps nothing between calls."""
+    """`race(ours, peers, agrees)`. Each contender is a function that builds its work, so that a peer that
+    cannot run here is listed with its reason. `memory` is for all, or by name. `Race` has the rest."""
     options = request.config.option
-    left_out = [*preset.without, *options.without, *["compiled"] * options.no_compile]
+    unwanted = [*options.without, *["compiled"] * options.no_compile]
+    left_out = dict.fromkeys(unwanted, "left out of this run") | preset.without
 
-    def run(ours, peers, agrees, rounds=7, launch=once, memory=False):
+    def run(ours, peers, agrees, rounds=3, close_rounds=7, launch=once, memory=None):
         torch.compiler.reset()
-        expected, ready, skipped, calls, peaks = ours(), {}, {}, {}, {}
+        gc.collect()
+        held = Race(default_device(), agrees, launch)
+        for name, build in {OURS: ours, **peers}.items():
+            reason = next((why for word, why in left_out.items() if word in name and name != OURS), None)
+            peak = memory.get(name) if isinstance(memory, dict) else memory
+            held.enter(name, absent(reason) if reason else build, peak)
+        if options.full and not tiny:
+            benchmark.pedantic(held.run, (rounds * preset.more_rounds, close_rounds, True))
+        else:
+            benchmark.pedantic(held.run, (1 if tiny else QUICK_ROUNDS,))
+        report("ms", held.milliseconds(), held.skipped)
+        if held.peaks:
+            report("MiB", held.peaks)
+        request.config.stash[ERRORS] |= held.errors
+        assert not held.faults(), held.faults()
 
-        def enter(name, work):
-            timed, calls[name] = launch(work)
-            result = timed()
-            if name not in ("ours", FLOOR, PEAK) and not agrees(name, result, expected):
-                skipped[name] = DISAGREES
-                return
-            del result
-            if memory and name not in (FLOOR, PEAK):
-                peaks[name] = peak_mib(work, default_device())
-            elif name != "ours" and options.full:
-                timed()  # a second call may still compile, or make an optimiser's state
-            ready[name] = timed
-
-        enter("ours", ours)
-        for name, build in peers.items():
-            if any(word in name for word in left_out):
-                skipped[name] = "left out of this run"
-                continue
-            try:
-                enter(name, build())
-            except Exception as error:  # a peer may lack its package, this device or the memory
-                if name in ALWAYS_RUN and not isinstance(error, torch.OutOfMemoryError):
-                    raise
-                skipped[name] = reason_for(error)
-                if skipped[name] == type(error).__name__:
-                    request.config.stash[ERRORS][name] = f"{skipped[name]}: {error}".splitlines()[0][:200]
-
-        times = {name: [] for name in ready}
-
-        def take_turns():
-            for name, work in ready.items():
-                times[name].append(seconds_of(work))
-
-        if not options.full:
-            rounds = min(rounds, QUICK_ROUNDS)
-        benchmark.pedantic(take_turns, rounds=1 if tiny else rounds * preset.more_rounds)
-        report("ms", {name: 1e3 * statistics.median(x) / calls[name] for name, x in times.items()}, skipped)
-        if memory:
-            report("MiB", peaks)
-        assert DISAGREES not in skipped.values(), skipped
-
-    return run
+    # An assembly's variants share their functions, and past the limit the compiler gives up on one.
+    with torch._dynamo.config.patch(recompile_limit=64):
+        yield run
 
 
 @pytest.hookimpl(trylast=True)

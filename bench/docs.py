@@ -1,7 +1,6 @@
 """Writes the tables and plots of docs/benchmarks.md from the committed result files.
 
-A place lies between `<!-- results: NAME -->` and `<!-- end -->`. Until some file has results for it, what was
-written there by hand stays.
+A place lies between `<!-- results: NAME -->` and `<!-- end -->`.
 """
 
 import hashlib
@@ -11,15 +10,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from bench import result_file
-from bench.result_file import COMMITTED, cases_of, hardware_of, provenance
+from bench.result_file import COMMITTED, FLOOR, PEAK, cases_of, hardware_of, provenance
 from bench.sections import SECTIONS, by_family, short_names
 from bench.targets import verdicts
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
-PLACE = re.compile(r"<!-- results: (\S+) -->\n(.*?)<!-- end -->", re.DOTALL)
-GENERATED = "<!-- Written by `python -m bench docs`. -->"
-NOTHING = "Not measured yet.\n"
-UNITS = {"MiB": "peak memory", "%": "fill", "CPU ms": "processor time", "µs": "time a token"}
+PLACE = re.compile(r"<!-- results: (\S+) -->\n.*?<!-- end -->", re.DOTALL)
+UNITS = {"MiB": "peak memory", "%": "fill", "µs": "time a token"}
 
 
 def update(page: Path = PAGE, folder: Path = COMMITTED, write: bool = True) -> list[Path]:
@@ -30,13 +27,12 @@ def update(page: Path = PAGE, folder: Path = COMMITTED, write: bool = True) -> l
         raise ValueError(f"{page} must mark each of {', '.join(known)} once; it marks {', '.join(marked)}")
 
     def filled(place: re.Match) -> str:
-        name, old = place.groups()
+        name = place[1]
         parts = list(_targets(files) if name == "targets" else _tables(name, files))
         if parts and name != "targets" and SECTIONS[name].plot:
             plots[page.parent / "plots" / f"bench-{name}.png"] = name
-            parts.insert(0, f"![The results for {name}, as a plot](plots/bench-{name}.png)")
-        new = "\n\n".join([GENERATED, *parts, ""]) if parts else NOTHING if GENERATED in old else old
-        return f"<!-- results: {name} -->\n{new}<!-- end -->"
+            parts.insert(0, f"![{SECTIONS[name].plot}](plots/bench-{name}.png)")
+        return "\n\n".join([f"<!-- results: {name} -->", *(parts or ["Not measured."]), "<!-- end -->"])
 
     after = PLACE.sub(filled, before)
     # A plot's bytes depend on matplotlib's version, so it is known by a digest of its figures.
@@ -48,7 +44,7 @@ def update(page: Path = PAGE, folder: Path = COMMITTED, write: bool = True) -> l
         from bench.plots import draw  # matplotlib takes a second to import
 
         for file in stale:
-            draw(file, SECTIONS[plots[file]].plot, shown[file], stamps[file])
+            draw(file, SECTIONS[plots[file]].counted, shown[file], stamps[file])
         for file in unused:
             file.unlink()
         page.write_text(after, encoding="utf-8")
@@ -70,22 +66,27 @@ def _tables(name: str, files: list[dict]) -> Iterator[str]:
     for hardware, cases in _shown(name, files).items():
         sources = dict.fromkeys(provenance(case["run"]) for case in cases.values())
         yield f"**{_plain(hardware)}** ({_plain('. And '.join(sources))})."
-        titled = dict(zip(short_names(list(cases)), cases.values(), strict=True))
-        for unit in dict.fromkeys(unit for case in cases.values() for unit in case["figures"]):
-            rows = {
-                x: by_family(case["figures"][unit]) for x, case in titled.items() if unit in case["figures"]
-            }
-            columns = list(dict.fromkeys(column for row in rows.values() for column in row))
-            body = ([title, *(_cell(row, x, unit) for x in columns)] for title, row in rows.items())
-            yield _table([UNITS.get(unit, "time"), *columns], body, "---:")
+        units = dict.fromkeys(unit for case in cases.values() for unit in case["figures"])
+        for number, unit in enumerate(() if SECTIONS[name].counted else units):
+            table = _figures_table(cases, unit)
+            folded = f"<details><summary>Peak memory</summary>\n\n{table}\n\n</details>"
+            yield folded if number and unit == "MiB" else table
         reasons: dict[str, dict[str, None]] = {}
         for case in cases.values():
             for peer, reason in case["skipped"].items():
                 reasons.setdefault(reason, {})[peer] = None
         if reasons:
-            yield _plain(
-                "Skipped: " + ". ".join(f"{'; '.join(x)} ({why})" for why, x in reasons.items()) + "."
-            )
+            listed = ". ".join(f"{'; '.join(peers)} ({reason})" for reason, peers in reasons.items())
+            yield _plain(f"Skipped: {listed}.")
+
+
+def _figures_table(cases: dict[str, dict], unit: str) -> str:
+    titled = zip(short_names(list(cases)), cases.values(), strict=True)
+    rows = {title: by_family(case["figures"][unit]) for title, case in titled if unit in case["figures"]}
+    found = dict.fromkeys(column for row in rows.values() for column in row)
+    columns = sorted(found, key=lambda column: column in (FLOOR, PEAK))
+    body = ([title, *(_cell(row, x, unit) for x in columns)] for title, row in rows.items())
+    return _table([UNITS.get(unit, "time"), *columns], body, "---:")
 
 
 def _targets(files: list[dict]) -> Iterator[str]:
@@ -101,7 +102,7 @@ def _cell(row: dict[str, float], column: str, unit: str) -> str:
         return f"{row[column]:.3f}%"
     if column != "ours":
         return f"{row[column] / max(row['ours'], 1e-9):.2f}×"
-    return f"{row[column]:{',.0f' if row[column] >= 100 else '.3g'}} {unit.removeprefix('CPU ')}"
+    return f"{row[column]:{',.0f' if row[column] >= 100 else '.3g'}} {unit}"
 
 
 def _table(head: list[str], rows: Iterable[Iterable[str]], alignment: str) -> str:

@@ -33,13 +33,13 @@ def products(layers, device, dtype):
     for case in set(layers):
         outputs, inputs, rows, _ = case
         sizes = (rows, inputs), (outputs, inputs), (rows, outputs)
-        operands[case] = [torch.randn(size, device=device, dtype=dtype) for size in sizes * 2]
+        operands[case] = [torch.randn(size, device=device, dtype=dtype) for size in sizes + sizes[:2]]
 
     def work():
         for case in layers:
-            (x, weight, d_y, d_x, d_weight, y), rows = operands[case], case[3]
+            (x, weight, y, d_x, d_weight), rows = operands[case], case[3]
             torch.mm(x, weight.T, out=y)
-            torch.mm(d_y[:rows], weight, out=d_x[:rows])
-            torch.mm(d_y[:rows].T, x[:rows], out=d_weight)
+            torch.mm(y[:rows], weight, out=d_x[:rows])
+            torch.mm(y[:rows].T, x[:rows], out=d_weight)
 
     return work

@@ -9,13 +9,18 @@ import types
 import torch
 import torch.nn.functional as F
 
+from bench.peers import NEEDS_A_GPU, Unavailable
+
 
 def eager(hidden, weight, target, smoothing, reduction):
     return F.cross_entropy(F.linear(hidden, weight), target, label_smoothing=smoothing, reduction=reduction)
 
 
-def torch_chunked(hidden, weight, target, smoothing, reduction, rows=None):
-    options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=rows)
+def torch_chunked(hidden, weight, target, smoothing, reduction, rows):
+    if not hasattr(F, "linear_cross_entropy"):
+        raise Unavailable("needs torch 2.13")
+    # Its defaults are slower: chunks of a few rows, and on a CPU float32 products for the weight's gradient.
+    options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=rows, acc_policy="compact")
     return F.linear_cross_entropy(
         hidden, weight, target, label_smoothing=smoothing, reduction=reduction, options=options
     )
@@ -70,17 +75,18 @@ def quack(hidden, weight, target, smoothing, reduction):
     from quack.linear_cross_entropy import chunked_linear_cross_entropy
 
     if smoothing or reduction == "none":
-        raise NotImplementedError("it has neither smoothing nor a loss for each token")
+        raise Unavailable("it has neither smoothing nor a loss for each token")
     return chunked_linear_cross_entropy(hidden, weight, target, reduction=reduction)
 
 
 ANYWHERE = {
     "eager": eager,
-    "F.linear_cross_entropy": torch_chunked,
+    "F.linear_cross_entropy, 256 rows": functools.partial(torch_chunked, rows=256),
     "F.linear_cross_entropy, 1,024 rows": functools.partial(torch_chunked, rows=1024),
     "TRL": trl,
 }
 ON_A_GPU = {
+    "F.linear_cross_entropy, 4,096 rows": functools.partial(torch_chunked, rows=4096),
     "Liger": liger,
     "Liger, 4,096 rows": functools.partial(liger, rows=4096),
     "Cut Cross-Entropy, approximate": cut,
@@ -107,7 +113,9 @@ def builders(device, objective, run):
     """For `race`: `run(objective(loss))` for each peer's loss, and for the compiled eager one."""
     losses = ANYWHERE | (ON_A_GPU if device.type == "cuda" else {})
     plain = {name: lambda loss=loss: run(objective(loss)) for name, loss in losses.items()}
-    return plain | {
+    compiled = {
         name: lambda options=options: run(torch.compile(objective(eager), dynamic=False, options=options))
         for name, options in COMPILER_OPTIONS.items()
     }
+    missing = () if device.type == "cuda" else ("Liger", "Cut Cross-Entropy", "quack")
+    return plain | compiled | dict.fromkeys(missing, NEEDS_A_GPU)

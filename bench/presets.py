@@ -3,9 +3,11 @@
 The values make up the case's name, so two results of one name are of the same work.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
+
+from bench.result_file import PEAK
 
 # The quick run has one or two cases for each target, from these files.
 QUICK_FILES = ("test_step", "test_e3", "test_loss", "test_attention", "test_packing", "test_score")
@@ -32,11 +34,11 @@ class Preset:
     rows_at_once: int  # of a product that runs at the full rate
     log_every: int  # steps that are timed together
     more_rounds: int = 1
-    without: tuple[str, ...] = ()
+    without: dict[str, str] = field(default_factory=dict)  # a word in peers' names, and why they cannot run
 
     def quickly(self) -> "Preset":
-        left_out = *self.without, "compiled", "patched model", "Python lists"
-        return replace(self, cases=self.cases | self.quick, without=left_out)
+        slow = dict.fromkeys(("compiled", "patched model", "Python lists"), "left out of the quick run")
+        return replace(self, cases=self.cases | self.quick, without=slow | self.without)
 
 
 def attention(large: int, long: int, grouped: tuple[int, int, int]) -> list[tuple]:
@@ -65,7 +67,7 @@ ANYWHERE = {
     "workspace": [16384],  # tokens
     "packing": [(count, capacity) for count in (1000, 30_000, 1_000_000) for capacity in (512, 2048, 4096)],
     "pairs": [300_000, 3_000_000],  # to prepare
-    "evaluated": [1000, 30_000],  # lines
+    "evaluated": [1000, 10_000],  # lines
     "held_out": [("tiny", 100), ("base", 300)],  # a recipe, and pairs to validate on
     "saved": ["tiny", "base"],
     "translated": [("tiny", 1), ("tiny", 200), ("base", 32)],  # a recipe, and lines
@@ -92,7 +94,7 @@ CPU = Preset(
         "head": [
             (2048, 512, 32000),  # tokens, width, vocabulary
             (200, 512, 32000),
-            (1500, 1024, 58101),
+            (750, 1024, 58101),
             (512, 512, 256000),
             (512, 5120, 32000),
         ],
@@ -113,7 +115,7 @@ CPU = Preset(
         "scored": [("35M", 1000)],
     },
     file_order=(2, 4, 8, 32),
-    by_length=(8, 16),
+    by_length=(8, 16, 32),
     rows_at_once=1024,
     log_every=6,
 )
@@ -155,10 +157,11 @@ H100 = Preset(
     log_every=50,
     more_rounds=4,
 )
-A800 = replace(H100, name="a800", without=("quack",))  # which needs Hopper
+A800 = replace(H100, name="a800", without={"quack": "needs a Hopper card"})
 _IN_11_GB = {
-    "step": [("no padding", 3584, "fastest"), ("random", 2048, "fastest")],
-    "e3": [("220M", 1024, 1, 4)],
+    # Every contender's weights and moments are held at once, beside stock's padded activations.
+    "step": [("no padding", 2048, "fastest"), ("random", 1024, "fastest")],
+    "e3": [("220M", 512, 1, 8)],
     "scored": [("220M", 20_000)],
 }
 GTX_1080_TI = replace(
@@ -175,6 +178,7 @@ GTX_1080_TI = replace(
     by_length=(32, 64),
     rows_at_once=4096,
     more_rounds=1,
+    without=A800.without | dict.fromkeys(("patched model", PEAK), "left out to fit a small card"),
 )
 PRESETS = {preset.name: preset for preset in (CPU, GTX_1080_TI, A800, H100)}
 LARGE_CARD_BYTES = 64 << 30

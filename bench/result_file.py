@@ -7,7 +7,6 @@ from pathlib import Path
 FORMAT, VERSION = "cfe-bench", 1
 COMMITTED = Path(__file__).parent / "results"
 FLOOR, PEAK = "floor", "at the peak rate"  # bounds, which are timed like peers
-TIMES = ("ms", "s", "µs")
 
 
 def new(hardware: dict, run: dict) -> dict:
@@ -37,6 +36,10 @@ def cases_of(results: dict) -> dict[str, dict]:
     return {name: case | {"run": run} for run in results["runs"] for name, case in run["cases"].items()}
 
 
+def failed(results: dict) -> list[str]:
+    return [name for name, case in cases_of(results).items() if case.get("failed")]
+
+
 def hardware_of(results: dict) -> str:
     hardware = results["hardware"]
     threads = f", {counted(hardware['threads'], 'thread')}" if hardware["kind"] == "cpu" else ""
@@ -53,11 +56,9 @@ def counted(count: int, thing: str) -> str:
 
 
 def add(results: dict, folder: Path = COMMITTED) -> Path:
-    """Adds the measured cases to their hardware's file, where they replace those of the same names."""
+    """Adds the cases that passed to their hardware's file, where they replace those of the same names."""
     if lesser := {run["mode"] for run in results["runs"]} - {"full"}:
         raise ValueError(f"a {min(lesser)} run is not kept: run `make bench-full`, with -k for a part")
-    if failed := [name for name, case in cases_of(results).items() if case.get("failed")]:
-        raise ValueError(f"{', '.join(failed)} failed: mend that, or leave it out with -k, and run again")
     file = folder / f"{re.sub(r'[^a-z0-9]+', '-', hardware_of(results).lower())}.json"
     before = read(file) if file.exists() else results | {"runs": []}
     if before["hardware"] != results["hardware"]:
@@ -67,9 +68,9 @@ def add(results: dict, folder: Path = COMMITTED) -> Path:
         cut = (run | {"cases": {x: case for x, case in run["cases"].items() if x in names}} for run in runs)
         return [run for run in cut if run["cases"]]
 
-    measured = {name for name, case in cases_of(results).items() if case["figures"]}
-    runs = only(before["runs"], cases_of(before).keys() - measured) + only(results["runs"], measured)
+    measured = {name for name, case in cases_of(results).items() if case["figures"]} - {*failed(results)}
     if not measured:
-        raise ValueError("the run measured nothing, so there is nothing to add")
+        raise ValueError("every case failed or was skipped, so there is nothing to add")
+    runs = only(before["runs"], cases_of(before).keys() - measured) + only(results["runs"], measured)
     write(file, before | {"runs": runs})
     return file

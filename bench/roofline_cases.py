@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 import cfe_core as cfe
 from bench.lengths import fitted
-from bench.test_step import corpus, sorted_batch
+from bench.test_step import SPECIAL_IDS, corpus, sorted_batch
 from cfe_core.demo.comparison import our_step, padded, stock_step
 from cfe_core.ops.activation import activated_linear
 from cfe_core.ops.attention import Segments
@@ -118,8 +118,7 @@ def attention(sizes):
 def step(sizes, stock_batch="random"):
     """Ours always takes a random batch. Stock takes that one, or as many tokens sorted by length."""
     recipe = dataclasses.replace(sizes.recipe, precision=str(sizes.dtype).removeprefix("torch."))
-    ids = {"pad_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 2}
-    model = transformer(recipe, sizes.vocabulary, **ids).to(sizes.device)
+    model = transformer(recipe, sizes.vocabulary, **SPECIAL_IDS).to(sizes.device)
     data = corpus(fitted(recipe.batch_tokens)[:2], recipe.batch_tokens, sizes.vocabulary)
     pairs = data.epoch()[0]
 

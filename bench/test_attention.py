@@ -8,6 +8,7 @@ import torch
 
 import cfe_core as cfe
 from bench import attention_peers, launching
+from bench.peers import NEEDS_A_GPU, absent, within
 from cfe_core.demo.comparison import take_turns
 from cfe_core.devices import default_device, fastest_dtype
 
@@ -15,14 +16,17 @@ DEVICE = default_device()
 GPU = DEVICE.type == "cuda"
 DTYPE = fastest_dtype(DEVICE)
 LONG_SEGMENTS = np.array([2300, 3333, 2048, 4096, 2777])
-LAUNCHES = (
-    {
+if GPU:
+    PEERS, MISSING = attention_peers.ON_A_GPU, {}
+    LAUNCHES = {
         "eager": functools.partial(launching.in_bursts, launching.repeated),
         "graph": functools.partial(launching.in_bursts, launching.replayed),
     }
-    if GPU
-    else {"eager": launching.once}
-)
+else:
+    PEERS = attention_peers.ON_A_CPU | ({} if DTYPE is torch.float32 else attention_peers.IN_FLOAT32)
+    MISSING = dict.fromkeys(("FlashAttention 2", "memory-efficient", "cuDNN"), NEEDS_A_GPU)
+    MISSING["FlexAttention"] = absent("has no backward pass on a CPU")
+    LAUNCHES = {"eager": launching.once}
 
 
 def segments(kind, tokens, lengths, long):
@@ -60,10 +64,8 @@ def floor(shape, q, k, launch):
 
 
 def agrees(name, results, ours):
-    return all(
-        (theirs.float() - expected.float()).norm() < 0.02 * expected.float().norm()
-        for theirs, expected in zip(results, ours, strict=True)
-    )
+    """In the output and in every gradient."""
+    return all(map(within, results, ours, [1e-3 if DTYPE is torch.float32 else 0.02] * len(ours)))
 
 
 @pytest.mark.parametrize("launch", LAUNCHES)
@@ -95,8 +97,7 @@ def race_attention(race, source, target, mask, heads, launch, keep):
 
         return work
 
-    peers = attention_peers.ON_A_GPU if GPU else attention_peers.ON_A_CPU
-    rivals = {name: functools.partial(with_gradients, peer) for name, peer in peers.items() if keep(name)}
+    rivals = {name: functools.partial(with_gradients, peer) for name, peer in PEERS.items()} | MISSING
+    rivals = {name: build for name, build in rivals.items() if keep(name)}
     rivals["floor"] = lambda: floor(shape, q, k, LAUNCHES[launch])
-    rounds = 7 if len(q) < 4096 and not GPU else 3
-    race(with_gradients(ours), rivals, agrees, rounds, LAUNCHES[launch], memory=True)
+    race(lambda: with_gradients(ours), rivals, agrees, launch=LAUNCHES[launch], memory="of a call")

@@ -65,15 +65,15 @@ def random_translator(lengths, tiny, tmp_path):
 def test_start(race, random_translator, tmp_path, what):
     if what in STARTS:
         arguments, word, needed = STARTS[what]
-        race(python(*arguments), {"stock": lambda: python("-c", needed)}, lambda _, __, ours: word in ours, 3)
+        peers = {"stock": lambda: python("-c", needed)}
+        race(lambda: python(*arguments), peers, lambda _, __, ours: word in ours, close_rounds=5)
         return
     model, vocabulary, (line,) = random_translator("tiny", 1)
     model.save_pretrained(folder := tmp_path / "model")
     vocabulary.save(folder)
     peers = {"stock": lambda: python("-c", STOCK_TRANSLATE, folder, given=line)}
-    race(
-        python(*CFE, "translate", folder, given=line), peers, lambda _, x, ours: x.split() == ours.split(), 3
-    )
+    ours = python(*CFE, "translate", folder, given=line)
+    race(lambda: ours, peers, lambda _, theirs, ours: theirs.split() == ours.split(), close_rounds=5)
 
 
 @torch.inference_mode()
@@ -101,9 +101,11 @@ def test_translate(race, preset, random_translator, translated):
 
     size = preset.file_order[-1]
     peers = {f"stock, file order, {size} a batch": loop(size, False)}
-    if len(lines) > 1:
-        peers |= {f"stock, length-sorted, {n} a batch": loop(n, True) for n in (size // 2, 2 * size)}
-    race(lambda: translate(model, vocabulary, lines), peers, agrees, rounds=3, memory=True)
+    # Sorting changes nothing where every line is in the one batch of the file's order too.
+    sizes = (n for n in (size // 2, 2 * size) if min(n, size) < len(lines))
+    peers |= {f"stock, length-sorted, {n} a batch": loop(n, True) for n in sizes}
+    ours = functools.partial(translate, model, vocabulary, lines)
+    race(lambda: ours, peers, agrees, close_rounds=5, memory="of a call")
 
 
 def test_evaluate(race, tiny, lengths, tmp_path, evaluated):
@@ -119,4 +121,4 @@ def test_evaluate(race, tiny, lengths, tmp_path, evaluated):
 
     theirs = python("-m", "sacrebleu", reference, "-i", hypothesis, "-m", "bleu", "chrf", "-b", "-w", 4)
     ours = python(*CFE, "evaluate", hypothesis, "--reference", reference, "--json")
-    race(ours, {"SacreBLEU's command": lambda: theirs}, agrees, rounds=3)
+    race(lambda: ours, {"SacreBLEU's command": lambda: theirs}, agrees, close_rounds=5)

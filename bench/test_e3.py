@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 import cfe_core as cfe
 from bench.floors import bounds
 from bench.llamas import llama
+from bench.peers import NEEDS_A_GPU, absent
 from bench.test_step import sorted_batch
 from cfe_core.devices import default_device
 from cfe_core.packed import IGNORE, PackedRows
@@ -150,7 +151,8 @@ def test_e3_step(request, race, tiny, lengths, e3):
     def agrees(name, loss, ours):
         return "sorted" in name or loss.item() == pytest.approx(ours.item(), rel=1e-3)
 
-    alike, unpadded = examples_of(sorted_batch(corpus, len(ids)), vocabulary), with_flash if GPU else twin_of
+    alike = examples_of(sorted_batch(corpus, len(ids)), vocabulary)
+    unpadded = with_flash if GPU and dtype == torch.bfloat16 else twin_of
     rivals = {
         "patched model in a plain loop": lambda: plain_loop(padded(examples), cfe.hf.patch(twin_of(model))),
         "stock, padded": lambda: plain_loop(padded(examples)),
@@ -159,6 +161,8 @@ def test_e3_step(request, race, tiny, lengths, e3):
         "TRL's packing, padding-free": lambda: plain_loop(packed_by_trl(examples, row), unpadded(model)),
         **bounds(layers(), DEVICE, dtype),
     }
-    if GPU:
-        rivals["padding-free + Liger"] = lambda: plain_loop(flattened(examples), *with_liger(unpadded(model)))
-    race(ours(), rivals, agrees, rounds=5)
+    rivals["padding-free + Liger"] = (
+        (lambda: plain_loop(flattened(examples), *with_liger(unpadded(model)))) if GPU else NEEDS_A_GPU
+    )
+    rivals["torchtitan"] = absent("it trains only its own models, and the suite has no adapter for it")
+    race(ours, rivals, agrees, rounds=5)

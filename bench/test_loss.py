@@ -2,15 +2,15 @@
 
 import functools
 import multiprocessing
-import re
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 
 import cfe_core as cfe
 from bench import loss_peers
+from bench.memory import RESIDENT, growth
+from bench.peers import within
 from cfe_core.devices import default_device, fastest_dtype
 
 DEVICE = default_device()
@@ -19,13 +19,12 @@ DTYPE = fastest_dtype(DEVICE)
 TINY = (32, 16, 100)
 
 
-def problem(tokens, width, vocabulary, passes=1, dtype=DTYPE):
+def problem(tokens, width, vocabulary, passes=1):
     """Each pass's hidden states and then the weight; and the targets."""
-    hidden = [torch.randn(tokens, width, device=DEVICE, dtype=dtype) for _ in range(passes)]
-    weight = torch.randn(vocabulary, width, device=DEVICE, dtype=dtype) * width**-0.5
-    return [x.requires_grad_() for x in (*hidden, weight)], torch.randint(
-        vocabulary, (tokens,), device=DEVICE
-    )
+    hidden = [torch.randn(tokens, width, device=DEVICE, dtype=DTYPE) for _ in range(passes)]
+    weight = torch.randn(vocabulary, width, device=DEVICE, dtype=DTYPE) * width**-0.5
+    target = torch.randint(vocabulary, (tokens,), device=DEVICE)
+    return [x.requires_grad_() for x in (*hidden, weight)], target
 
 
 def with_gradients(leaves, function):
@@ -52,15 +51,13 @@ def floor(hidden, weight, *open_rows):
 
 
 def agrees(name, results, ours):
-    # `F.linear_cross_entropy` sums its chunks' losses in bfloat16, which can leave the total 5% off.
-    tolerances = [
-        0.1 if name == "F.linear_cross_entropy" else 0.03,
-        *[0.2 if "approximate" in name else 0.03] * (len(ours) - 1),
-    ]
-    return all(
-        (theirs.float() - expected.float()).norm() <= tolerance * expected.float().norm()
-        for theirs, expected, tolerance in zip(results, ours, tolerances, strict=True)
-    )
+    """In the loss and in every gradient."""
+    tolerances = [1e-3 if DTYPE is torch.float32 else 0.03] * len(ours)
+    if "approximate" in name:
+        tolerances[1:] = [0.2] * (len(ours) - 1)
+    elif name.endswith("256 rows") and DTYPE is torch.bfloat16:
+        tolerances[0] = 0.1  # it sums its many chunks' losses in bfloat16
+    return all(map(within, results, ours, tolerances))
 
 
 def test_linear_cross_entropy(race, tiny, head):
@@ -68,7 +65,8 @@ def test_linear_cross_entropy(race, tiny, head):
     run = functools.partial(with_gradients, leaves)
     rivals = loss_peers.builders(DEVICE, lambda loss: lambda h, w: loss(h, w, target, 0.0, "mean"), run)
     rivals["floor"] = lambda: floor(*leaves, len(target))
-    race(run(lambda h, w: cfe.linear_cross_entropy(h, w, target)), rivals, agrees, rounds=5, memory=True)
+    ours = run(lambda h, w: cfe.linear_cross_entropy(h, w, target))
+    race(lambda: ours, rivals, agrees, close_rounds=5, memory="of a call")
 
 
 def race_cfe_loss(race, sizes, grouped=False, closed=0.5, keep=lambda name: True):
@@ -85,7 +83,7 @@ def race_cfe_loss(race, sizes, grouped=False, closed=0.5, keep=lambda name: True
     rivals = {name: build for name, build in rivals.items() if keep(name)}
     rivals["floor"] = lambda: floor(*leaves[1:], tokens, int(is_open.sum()))
     ours = run(lambda h, f, w: cfe.cfe_loss(h, f, w, target, teacher, groups=groups).total)
-    race(ours, rivals, agrees, memory=True)
+    race(lambda: ours, rivals, agrees, close_rounds=5, memory="of a call")
 
 
 def test_cfe_loss(race, tiny, hinge):
@@ -101,23 +99,14 @@ def workspace_bytes(name, tokens, width, vocabulary):
         loss = cfe.linear_cross_entropy if name == "ours" else lambda *x: loss_peers.eager(*x, 0.0, "mean")
         return with_gradients(leaves, lambda h, w: loss(h, w, target))
 
-    def resident(field):
-        return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
     prepare(8, width, 64)()  # loads the libraries
     work = prepare(tokens, width, vocabulary)
-    if GPU:
-        torch.cuda.reset_peak_memory_stats()
-    else:
-        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = torch.cuda.memory_allocated() if GPU else resident("VmRSS")
+    peak_bytes = growth(DEVICE)
     gradients = sum(x.nbytes for x in work())
-    return (torch.cuda.max_memory_allocated() if GPU else resident("VmHWM")) - before - gradients
+    return peak_bytes() - gradients
 
 
-@pytest.mark.skipif(
-    not GPU and not Path("/proc/self/clear_refs").exists(), reason="needs Linux's peak memory"
-)
+@pytest.mark.skipif(not GPU and not RESIDENT.exists(), reason="needs Linux's peak memory")
 def test_workspace(benchmark, report, tiny, workspace):
     tokens, *head = (64, 16, 100) if tiny else (workspace, 512, 32000)
     cases = {

@@ -1,11 +1,13 @@
 """`pack` on sentence pairs, beside TRL and seqpacker: the time, and the share of the rows that is filled."""
 
 import functools
+import importlib.util
 import os
 
 import numpy as np
 
 import cfe_core as cfe
+from bench.peers import Unavailable
 
 # Its tightest and fastest, on one thread and on all; the one that mixes; and the fastest of all.
 STRATEGIES = {
@@ -33,6 +35,8 @@ def trl(pairs, capacity):
 
 
 def seqpacker(pairs, capacity, strategy):
+    if not importlib.util.find_spec("seqpacker"):
+        raise Unavailable("not installed: it has no wheel for Python 3.11 to 3.13, and builds with Rust")
     from seqpacker import Packer
 
     packer = Packer(capacity, strategy, seed=0)
@@ -66,5 +70,5 @@ def test_pack(race, report, lengths, tiny, packing):
         f"seqpacker, {name}": functools.partial(seqpacker, pairs, capacity, strategy)
         for strategy, name in STRATEGIES.items()
     }
-    race(ours, rivals, agrees, rounds=3 if count > 100_000 else 15)
+    race(lambda: ours, rivals, agrees)
     report("%", fills)

@@ -1,14 +1,15 @@
 """`cfe prepare` given a tokenizer, beside SentencePiece's own encoding; then `cfe train` to its first step.
 
-The text is made up, with a vocabulary as open as a crawl's.
-With `--text` twice it is those files over and over, which has fewer different words and so flatters us.
+The text is made up, with a vocabulary as open as a crawl's. A real file over and over would have few
+different words, which would flatter us.
 """
 
+import contextlib
 import io
 import subprocess
 import sys
 import time
-from itertools import chain, cycle, islice, product
+from itertools import chain, islice, product
 
 import numpy as np
 import psutil
@@ -39,12 +40,11 @@ def made_up(side):
         yield from (" ".join(sentence).capitalize() + "." for sentence in np.split(drawn, ends[:-1]))
 
 
-def write_corpus(folder, count, texts):
+def write_corpus(folder, count):
     files = folder / "source", folder / "target"
     for side, file in enumerate(files):
-        lines = cycle(read_lines(texts[side])) if texts else made_up(side)
         with file.open("w", encoding="utf-8", newline="\n") as out:
-            out.writelines(f"{line}\n" for line in islice(lines, count))
+            out.writelines(f"{line}\n" for line in islice(made_up(side), count))
     return files
 
 
@@ -84,16 +84,18 @@ def command(*arguments, until=lambda: False):
     line = [sys.executable, "-m", "cfe_core.cli", *map(str, arguments)]
     with psutil.Popen(line, stdout=subprocess.DEVNULL) as process:
         while process.poll() is None and not until():
-            peak = max(peak, sum(x.memory_info().rss for x in [process, *process.children(recursive=True)]))
+            with contextlib.suppress(psutil.NoSuchProcess):  # a worker may end at any moment
+                everyone = [process, *process.children(recursive=True)]
+                peak = max(peak, sum(x.memory_info().rss for x in everyone))
             time.sleep(POLL)
         seconds = time.perf_counter() - start
     assert process.returncode == 0
     return seconds, peak
 
 
-def test_prepare(benchmark, report, pytestconfig, tiny, tmp_path, pairs):
+def test_prepare(benchmark, report, tiny, tmp_path, pairs):
     count, data, log = 500 if tiny else pairs, tmp_path / "data", tmp_path / "run" / "log.jsonl"
-    files = write_corpus(tmp_path, count, pytestconfig.getoption("--text"))
+    files = write_corpus(tmp_path, count)
     model = learn(files, 300 if tiny else PIECES, tmp_path / "tokenizer")
     options = "--source", files[0], "--target", files[1], "--tokenizer", tmp_path / "tokenizer", "--out", data
     ours, theirs = [], []
@@ -101,7 +103,7 @@ def test_prepare(benchmark, report, pytestconfig, tiny, tmp_path, pairs):
     benchmark.pedantic(
         lambda: ours.append(command("prepare", *options)),
         setup=lambda: theirs.append(encoding_alone(model, files)),
-        rounds=1 if tiny else 3,
+        rounds=1 if tiny or count > 1_000_000 else 3,  # a long run evens out its own noise
     )
     store = Store.open(data)
     assert len(store) == count

@@ -35,7 +35,7 @@ def first_pairs(store, count, recipe):
     return Batches(*sides, recipe.batch_tokens, store.vocabulary.start_id)
 
 
-def test_validate(race, tiny, store, held_out):
+def test_validate(race, preset, tiny, store, held_out):
     name, count = held_out
     recipe, model = translator(name, store.vocabulary, tiny)
     step, data = our_step(copy.deepcopy(model), recipe), first_pairs(store, count, recipe)
@@ -49,16 +49,15 @@ def test_validate(race, tiny, store, held_out):
             sums = [stock_loss(model, recipe, **padded(data, x, model)) * data.labels_in(x) for x in batches]
         return float(sum(sums)) / tokens
 
-    peers = {f"stock, length-sorted, {n} a batch": lambda n=n: lambda: stock(n) for n in (16, 64)}
-    race(
-        lambda: step.evaluate((data.load(x, step.device) for x in data.epoch()), tokens),
-        peers,
-        lambda _, theirs, ours: (
-            theirs == pytest.approx(ours, rel=1e-4 if step.dtype == torch.float32 else 1e-2)
-        ),
-        rounds=3,
-        memory=True,
-    )
+    def ours():
+        return step.evaluate((data.load(x, step.device) for x in data.epoch()), tokens)
+
+    def agrees(name, theirs, ours):
+        return theirs == pytest.approx(ours, rel=1e-4 if step.dtype == torch.float32 else 1e-2)
+
+    sizes = preset.by_length[-2:]
+    peers = {f"stock, length-sorted, {n} a batch": lambda n=n: lambda: stock(n) for n in sizes}
+    race(lambda: ours, peers, agrees, close_rounds=5, memory="of a call")
 
 
 @pytest.fixture
@@ -108,7 +107,7 @@ def test_save(race, stepped):
         return same(*(load_file(folder / "model.safetensors") for folder in (theirs, ours)))
 
     peers = {"stock": lambda: stepped.save_stock, "stock, flushed to the disk": lambda: flushed}
-    race(stepped.save_ours, peers, agrees, rounds=5)
+    race(lambda: stepped.save_ours, peers, agrees, rounds=5)
 
 
 def test_resume(race, stepped):
@@ -132,4 +131,4 @@ def test_resume(race, stepped):
         moments = same(step.optimizer.state, stepped.step.optimizer.state)
         return moments and same(model.state_dict(), step.model.state_dict())
 
-    race(ours, {"stock": lambda: stock}, agrees, rounds=5)
+    race(lambda: ours, {"stock": lambda: stock}, agrees, rounds=5)

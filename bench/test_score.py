@@ -98,4 +98,4 @@ def test_score(request, race, preset, tiny, lengths, tmp_path, monkeypatch, scor
     rivals = {f"stock, file order, {size} a batch": loop(size, False) for size in preset.file_order}
     rivals |= {f"stock, length-sorted, {size} a batch": loop(size, True) for size in preset.by_length}
     rivals["floor"] = lambda: forward_products(model, len(store.target.tokens), preset.rows_at_once)
-    race(ours, rivals, agrees, rounds=3, memory=True)
+    race(lambda: ours, rivals, agrees, memory="of a call")

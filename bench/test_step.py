@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import gc
 
 import numpy as np
 import pytest
@@ -11,8 +10,6 @@ import torch
 
 from bench import assembly
 from bench.floors import bounds
-from bench.launching import repeated
-from bench.memory import peak_mib
 from cfe_core.data.batches import Batches
 from cfe_core.data.scores import Scores
 from cfe_core.data.store import Sentences
@@ -23,6 +20,7 @@ from cfe_core.train.models import transformer
 from cfe_core.train.recipe import Recipe
 
 DEVICE = default_device()
+SPECIAL_IDS = {"pad_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 2}
 
 
 def corpus(lengths, tokens, vocabulary):
@@ -60,19 +58,14 @@ def layers_of(model, data, pairs):
     return shapes
 
 
-def test_cfe_step(race, report, tiny, lengths, step):
+def test_cfe_step(race, tiny, lengths, step):
     kind, tokens, precision = step
     dtype = fastest_dtype(DEVICE) if precision == "fastest" else getattr(torch, precision)
     recipe, vocabulary = Recipe(precision=str(dtype).removeprefix("torch."), positions=256), 32000
     if tiny:
-        recipe, vocabulary, tokens = (
-            dataclasses.replace(recipe, width=32, layers=1, feed_forward=32),
-            100,
-            128,
-        )
-    model = transformer(recipe, vocabulary, pad_token_id=1, eos_token_id=2, decoder_start_token_id=2).to(
-        DEVICE
-    )
+        recipe = dataclasses.replace(recipe, width=32, layers=1, feed_forward=32)
+        vocabulary, tokens = 100, 128
+    model = transformer(recipe, vocabulary, **SPECIAL_IDS).to(DEVICE)
     count = tokens // 8
     data = corpus(lengths(count)[:2] if kind == "random" else np.full((2, count), 32), tokens, vocabulary)
     pairs = data.epoch()[0]
@@ -102,12 +95,7 @@ def test_cfe_step(race, report, tiny, lengths, step):
         **bounds(layers_of(model, data, pairs), DEVICE, dtype),
     }
 
-    def from_the_start(build):
-        """A step keeps weights, moments and perhaps a graph's pool, so its memory counts from its making."""
-        gc.collect()
-        return peak_mib(lambda: repeated(build(), 2)(), DEVICE)
-
-    ours = functools.partial(our_step, model, recipe, data, pairs)
-    peaks = {"ours": from_the_start(ours), "stock": from_the_start(rivals["stock"])}
-    race(ours(), rivals, agrees, rounds=5)
-    report("MiB", peaks)
+    # A step keeps weights, moments and perhaps a graph's pool.
+    memory = dict.fromkeys(("ours", "stock"), "from its making")
+    ours, rounds = functools.partial(our_step, model, recipe, data, pairs), 3 if kind == "random" else 5
+    race(ours, rivals, agrees, rounds, close_rounds=0, memory=memory)

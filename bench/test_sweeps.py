@@ -16,15 +16,14 @@ from bench.test_loss import DEVICE, TINY, agrees, floor, problem, race_cfe_loss,
 from cfe_core.packed import IGNORE
 
 LOSSES = ("eager", "F.linear_cross_entropy, 1,024 rows", "Liger, 4,096 rows", "Cut Cross-Entropy, exact")
-ATTENTION = ("SDPA padded", "SDPA bucketed by 16", "FlashAttention 2, bare", "memory-efficient")
+ATTENTION = ("SDPA padded", "SDPA bucketed by 16", "FlashAttention 2, bare", "memory-efficient, with")
 LAUNCH = list(LAUNCHES)[-1]  # on a GPU, as a graph
 
 
 @pytest.fixture
 def sweep(race):
-    return lambda ours, peers, agrees, rounds=3, *launch, **options: race(
-        ours, peers, agrees, min(rounds, 3), *launch, **options
-    )
+    """A curve needs no close race settled."""
+    return lambda *contenders, **options: race(*contenders, **options | {"close_rounds": 0})
 
 
 @pytest.fixture
@@ -36,12 +35,13 @@ def race_head(sweep, tiny):
         work = functools.partial(with_gradients, leaves)
         peers = loss_peers.builders(DEVICE, lambda loss: lambda h, w: loss(h, w, target, 0.0, "mean"), work)
         peers = {name: build for name, build in peers.items() if name in LOSSES}
-        if ignored:
-            peers["eager, on the kept rows"] = lambda: work(
-                lambda h, w: loss_peers.eager(h[kept], w, target[kept], 0.0, "mean")
+        for name in ("eager", "TRL") if ignored else ():
+            peers[f"{name}, on the kept rows"] = lambda loss=loss_peers.ANYWHERE[name]: work(
+                lambda h, w: loss(h[kept], w, target[kept], 0.0, "mean")
             )
         peers["floor"] = lambda: floor(leaves[0][kept], leaves[1], int(kept.sum()))
-        sweep(work(lambda h, w: cfe.linear_cross_entropy(h, w, target)), peers, agrees, memory=True)
+        ours = work(lambda h, w: cfe.linear_cross_entropy(h, w, target))
+        sweep(lambda: ours, peers, agrees, memory="of a call")
 
     return run
 

@@ -8,10 +8,7 @@ next turn. All get the same batches.
 import contextlib
 import dataclasses
 import multiprocessing
-import re
-import statistics
-import time
-from pathlib import Path
+import os
 
 import numpy as np
 import pytest
@@ -19,6 +16,7 @@ import torch
 import transformers
 
 import cfe_core as cfe
+from bench.memory import RESIDENT, growth
 from cfe_core.demo.comparison import stock_loss
 from cfe_core.devices import default_device, fastest_dtype
 from cfe_core.train.models import transformer
@@ -29,9 +27,7 @@ USUAL = 64 if GPU else 16  # sentences in a batch
 STEPS = 100  # more than a race takes
 IDS = {"pad_token_id": 1, "eos_token_id": 2}
 each_precision = pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-pytestmark = pytest.mark.skipif(
-    not GPU and not Path("/proc/self/status").exists(), reason="needs Linux's peak memory"
-)
+pytestmark = pytest.mark.skipif(not GPU and not RESIDENT.exists(), reason="needs Linux's peak memory")
 
 
 @dataclasses.dataclass
@@ -140,23 +136,17 @@ def sft_trainer(job, patched, packing):
 
 
 def train_in_turns(connection, build, *arguments):
-    """Makes a step for each message, and answers with its loss, its CPU seconds and the peak memory."""
-
-    def memory(field):
-        if GPU:
-            return torch.cuda.max_memory_allocated()
-        return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    """Makes a step for each message, and answers with its loss and the peak memory."""
 
     class Turns(transformers.TrainerCallback):
         def on_train_begin(self, *_, **__):
             connection.recv()
-            self.start = time.process_time()
 
         def on_log(self, *_, logs, **__):  # reading the loss has waited for the device
-            connection.send((logs["loss"], time.process_time() - self.start, memory("VmHWM") - before))
+            connection.send((logs["loss"], peak_bytes()))
             self.on_train_begin()
 
-    before = memory("VmRSS")
+    peak_bytes = growth(default_device())
     torch.manual_seed(0)
     trainer = build(*arguments)
     trainer.remove_callback(transformers.PrinterCallback)
@@ -165,20 +155,23 @@ def train_in_turns(connection, build, *arguments):
 
 
 @pytest.fixture
-def compare(race, report, tiny, lengths, tmp_path):
+def compare(race, report, tiny, lengths, tmp_path, monkeypatch):
+    # Given several cards, a `Trainer` would spread over all.
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0])
+
     def run(build, batches, batch_size, precision, *options):
         pytest.importorskip("accelerate")
         if precision == "bfloat16" and fastest_dtype(default_device()) != torch.bfloat16 and not tiny:
             pytest.skip("this device only emulates bfloat16")
         pool = lengths(2000)[:2]
-        if (
-            batches == "sorted"
-        ):  # the median source among the pairs with the median target, and its neighbours
+        if batches == "sorted":
+            # The median source among the pairs with the median target, and its neighbours.
             pool = pool[:, pool[1] == np.sort(pool[1])[1000]]
             pool = np.resize(pool[:, np.argsort(abs(pool[0] - np.median(pool[0])))].T, (USUAL, 2)).T
         sentences = 64 if batches == "packed" else batch_size
         job = Job(pool[:, :sentences], batch_size, precision, tiny, str(tmp_path))
-        context, answers = multiprocessing.get_context("forkserver"), {"ours": [], "stock": []}
+        # A fork saves the imports, but one of them may start CUDA, which does not survive it.
+        context, peaks = multiprocessing.get_context("spawn" if GPU else "forkserver"), {}
         context.set_forkserver_preload(
             ["transformers.trainer_seq2seq", "cfe_core.hf", "trl.trainer.sft_trainer"]
         )
@@ -194,8 +187,8 @@ def compare(race, report, tiny, lengths, tmp_path):
 
             def step():
                 ours.send(None)
-                answers[name].append(ours.recv())
-                return answers[name][-1][0]
+                loss, peaks[name] = ours.recv()
+                return loss
 
             return step
 
@@ -203,13 +196,9 @@ def compare(race, report, tiny, lengths, tmp_path):
             return loss == pytest.approx(ours, rel=0.2 if tiny else 0.05)  # each draws its own dropout
 
         with contextlib.ExitStack() as processes:
-            race(
-                contender("ours"), {"stock": lambda: contender("stock")}, agrees, 11 if sentences == 1 else 3
-            )
-        report(
-            "CPU ms", {name: 1e3 * statistics.median(x[1] for x in xs[2:]) for name, xs in answers.items()}
-        )
-        report("MiB", {name: xs[-1][2] / 2**20 for name, xs in answers.items()})
+            stock, close_rounds = {"stock": lambda: contender("stock")}, 41 if sentences == 1 else 7
+            race(lambda: contender("ours"), stock, agrees, close_rounds=close_rounds)
+        report("MiB", {name: peak / 2**20 for name, peak in peaks.items()})
 
     return run
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from bench import docs, floors, printing, result_file
-from bench.conftest import reason_for
 from bench.memory import peak_mib
 from bench.presets import PRESETS, label
 from bench.sections import SECTIONS
@@ -74,6 +73,8 @@ def test_what_proves_nothing_is_not_kept(tmp_path):
         with pytest.raises(ValueError, match=words):
             result_file.add(unfit, tmp_path)
     assert not list(tmp_path.iterdir())
+    failed["runs"][0]["cases"] |= results({LOSS: {"ours": 2}})["runs"][0]["cases"]
+    assert list(result_file.cases_of(result_file.read(result_file.add(failed, tmp_path)))) == [LOSS]
 
 
 @pytest.mark.parametrize("text", ["", "[]", "{}", '{"format": "cfe-bench", "version": 2}'])
@@ -81,13 +82,6 @@ def test_another_file_is_refused(tmp_path, text):
     (tmp_path / "other.json").write_text(text)
     with pytest.raises(ValueError, match=r"other\.json"):
         result_file.read(tmp_path / "other.json")
-
-
-def test_a_skipped_peer_s_reason_holds_no_path(tmp_path):
-    with pytest.raises(FileNotFoundError) as caught:
-        (tmp_path / "private").read_text()
-    assert reason_for(caught.value) == "FileNotFoundError"
-    assert reason_for(ModuleNotFoundError(str(tmp_path), name="peer")) == "peer is not installed"
 
 
 def test_a_comparison_shows_changes_and_what_is_not_alike():
@@ -100,16 +94,16 @@ def test_a_comparison_shows_changes_and_what_is_not_alike():
 
 def test_the_docs_follow_the_results(page, tmp_path):
     figures = {"ours": 10, "stock, file order, 2 a batch": 50, "stock, file order, 8 a batch": 30}
-    file = result_file.add(results({SCORE: figures}, text="<!-- end --> | x"), tmp_path)
-    plot = tmp_path / "plots" / "bench-score.png"
+    step = {"cfe_step[random-2048-float32]": {"ours": 10, "stock": 25}}
+    file = result_file.add(results({SCORE: figures} | step, text="<!-- end --> | x"), tmp_path)
+    plot = tmp_path / "plots" / "bench-step.png"
     assert docs.update(page, tmp_path) == [page, plot]
     text = page.read_text(encoding="utf-8")
     assert "| 35M-4000 | 10 ms | 3.00× |" in text
-    assert "by hand: score" not in text
-    assert "by hand: step" in text
+    assert "by hand" not in text
     assert docs.update(page, tmp_path, write=False) == []
 
-    result_file.add(results({SCORE: figures | {"ours": 11}}), tmp_path)
+    result_file.add(results({name: x | {"ours": 11} for name, x in step.items()}), tmp_path)
     assert docs.update(page, tmp_path, write=False) == [page, plot]
     file.unlink()
     docs.update(page, tmp_path)
