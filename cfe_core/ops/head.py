@@ -17,6 +17,7 @@ from cfe_core.ops.hinge import Hinge
 from cfe_core.ops.targets import SKIP
 from cfe_kernels import backend
 from cfe_kernels.portable.loss import set_columns
+from cfe_kernels.portable.memory import large_empty
 from cfe_kernels.precision import wide
 
 Rows = Tensor | slice
@@ -56,10 +57,10 @@ class Head:
         weight = weight.to(dtype).contiguous()
         self.weight, self.bias = weight, None if bias is None else bias.contiguous()
         self.most_rows = kernels.chunk_rows(self.vocabulary, dtype, self.device)
-        self.in_epilogue = kernels.has_exp_product(weight)
+        self.has_exp_product = kernels.has_exp_product(weight)
         self._workspace = weight.new_empty(0, self.vocabulary)
         self._means: tuple[Tensor, Tensor | float] | None = None
-        self._d_weight = torch.empty_like(weight, dtype=self.wide) if want_weight else None
+        self._d_weight = large_empty(weight.shape, self.wide, self.device) if want_weight else None
         self._d_weight_started = False
         self._uniform: list[Tensor] = []  # each chunk's share of what every row of d_weight has yet to lose
         self._d_bias = weight.new_zeros(self.vocabulary, 1, dtype=self.wide) if want_bias else None
@@ -83,15 +84,14 @@ class Head:
     ) -> Tensor:
         """Each row's loss. Given `weigh`, also adds to the gradients and fills the zeroed `d_hidden`."""
         losses = hidden.new_zeros(len(hidden), dtype=self.wide)
-        for rows in self._chunks(target) if chunks is None else chunks:
+        chunks = self._chunks(target) if chunks is None else chunks
+        size = min(self.most_rows, sum(len(target[rows]) for rows in chunks))
+        if len(self._workspace) < size:
+            self._workspace = self.kernels.logits_workspace(size, self.vocabulary, self.dtype, self.device)
+        for rows in chunks:
             h, wanted = hidden[rows].to(self.dtype).contiguous(), target[rows]
             if not self.on_host:
                 h = torch.where(wanted[:, None] == SKIP, 0, h)  # an ignored row may hold anything
-            if len(self._workspace) < len(h):
-                size = min(self.most_rows, len(hidden))
-                self._workspace = self.kernels.logits_workspace(
-                    size, self.vocabulary, self.dtype, self.device
-                )
             g = self._workspace[: len(h)]
             loss, pending = self._forward(h, wanted, smoothing, g, weigh is not None)
             losses[rows] = loss
@@ -141,7 +141,7 @@ class Head:
         """Fills g. Returns the losses and, unless g is a finished gradient, what it lacks."""
         t = self.kernels.target_logits(h, self.weight, self.bias, target)
         # With more smoothing than this, the two parts of an unnormalised gradient would cancel.
-        if self.dtype != torch.bfloat16 or smoothing > 0.5:
+        if smoothing > 0.5 or not (self.has_exp_product or self.dtype == torch.bfloat16):
             self.kernels.product(h, self.weight.T, g)
             scale = torch.full_like(t, headroom(self.dtype))
             gradient = {"scale": scale, "out": g} if differentiate else {}
@@ -149,7 +149,7 @@ class Head:
                 g, target, smoothing, bias=self.bias, target_logit=t, **gradient
             ), None
 
-        fill = self.kernels.exp_product if self.in_epilogue else self._through_the_row_kernel
+        fill = self.kernels.exp_product if self.has_exp_product else self._through_the_row_kernel
         loss, unit = fill(h, self.weight, self.bias, target, t, smoothing, g)
         pending = None
         if differentiate:

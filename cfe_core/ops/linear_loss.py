@@ -27,6 +27,13 @@ def _(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     return gradient.new_empty(gradient.shape, dtype=dtype)
 
 
+def _scale(gradient: Tensor, factor: Tensor, dtype: torch.dtype, *, in_place: bool) -> Tensor:
+    """`in_place` spares a second tensor of the weight's size, unless the result is to be narrowed."""
+    if in_place and gradient.dtype == factor.dtype == dtype:
+        return gradient.mul_(factor)
+    return _scaled(gradient, factor, dtype)
+
+
 @torch.library.custom_op("cfe::summed_losses", mutates_args=())
 def summed_losses(
     hidden: Tensor | None,
@@ -94,10 +101,20 @@ def _keep_gradients(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...
     ctx.set_materialize_grads(False)
 
 
+def _may_overwrite_saved(upstream: Tensor) -> bool:
+    """Not under `retain_graph`, nor in a trace, which may later run under it, nor under `vmap`."""
+    if torch.compiler.is_compiling() or type(upstream) is not Tensor or not torch._C._has_storage(upstream):
+        return False
+    return not torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def _scale_gradients(ctx: Any, d_total: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     refuse_double_backward()
+    if d_total is None:
+        return (None,) * (4 + ctx.others)
+    factor, in_place = d_total / ctx.headroom, _may_overwrite_saved(d_total)
     gradients = (
-        None if dtype is None or d_total is None else _scaled(gradient, d_total / ctx.headroom, dtype)
+        None if dtype is None else _scale(gradient, factor, dtype, in_place=in_place)
         for gradient, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
     )
     return *gradients, *[None] * ctx.others
@@ -138,8 +155,9 @@ def _recompute(ctx: Any, d_losses: Tensor) -> tuple[Tensor | None, ...]:
     target = torch.where(d_losses == 0, SKIP, target)
     no_hinge = None, None, None, 0.0
     results = summed_losses(*inputs, target, ctx.smoothing, d_losses / size, *no_hinge, ctx.dtype, wanted)
+    factor = size / headroom(ctx.dtype)
     d_hidden, _, d_weight, d_bias = (
-        _scaled(gradient, size / headroom(ctx.dtype), x.dtype) if x is not None and want else None
+        _scale(gradient, factor, x.dtype, in_place=True) if x is not None and want else None
         for gradient, x, want in zip(results[3:], inputs, wanted, strict=True)
     )
     return d_hidden, d_weight, d_bias, None, None, None

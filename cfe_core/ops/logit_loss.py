@@ -11,6 +11,7 @@ from torch import Tensor
 from cfe_core.ops.checks import refuse_double_backward
 from cfe_core.ops.targets import SKIP
 from cfe_kernels import backend
+from cfe_kernels.portable.memory import large_empty
 from cfe_kernels.precision import wide
 
 
@@ -27,7 +28,7 @@ def _(logits: Tensor, target: Tensor, smoothing: float) -> Tensor:
 
 @torch.library.custom_op("cfe::logit_gradients", mutates_args=())
 def _logit_gradients(logits: Tensor, target: Tensor, smoothing: float, d_losses: Tensor) -> Tensor:
-    out = logits.new_empty(logits.shape)
+    out = large_empty(logits.shape, logits.dtype, logits.device)
     target = torch.where(d_losses == 0, SKIP, target)
     backend(logits).softmax_rows(logits, target, smoothing, scale=d_losses.contiguous(), out=out)
     return out

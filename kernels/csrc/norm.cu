@@ -1,7 +1,7 @@
 // Bias, dropout, residual and LayerNorm, with a constant for the rows that x lacks.
 //
-//     total = residual + dropout([x + x_bias; constant, ...]),   x̂ = (total − mean)/σ,   out = x̂·weight +
-//     bias
+//     total = residual + dropout([x + x_bias; constant, ...]),   x̂ = (total − mean)/σ
+//     out = x̂·weight + bias
 //
 //     u = d_out + d_operand,   g = u·weight,   d_residual = (g − mean(g) − x̂·mean(g·x̂))/σ + d_total
 //     [d_x; rows that sum to d_constant] = dropout(d_residual),   d_x_bias = Σ d_x

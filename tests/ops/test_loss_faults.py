@@ -1,10 +1,14 @@
 """What has gone wrong in other fused losses does not go wrong here."""
 
+import functools
 import math
+import re
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import cfe_core as cfe
 from tests import oracle
@@ -66,6 +70,55 @@ def test_backward_can_run_twice_and_the_loss_can_be_scaled_in_place():
     torch.testing.assert_close(weight.grad, expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("way", ["compiled", "checkpointed"])
+def test_backward_can_run_twice_through_a_wrapper(way):
+    hidden, weight, _, target = problem(torch.float32)
+    wrapped = {
+        "compiled": torch.compile(fused, fullgraph=True, backend="aot_eager"),
+        "checkpointed": functools.partial(checkpoint, fused, use_reentrant=False),
+    }[way]
+    loss = wrapped(hidden, weight.requires_grad_(), target)
+    expected = torch.autograd.grad(plain(hidden, weight, target), weight)
+    for again in (True, False):
+        torch.testing.assert_close(torch.autograd.grad(loss, weight, retain_graph=again), expected)
+
+
+def test_a_batch_of_upstream_gradients():
+    hidden, weight, _, target = problem(torch.float32)
+    upstream = torch.tensor([2.0, -3.0], device=DEVICE)
+    ours, stock = (
+        torch.autograd.grad(
+            loss(hidden, weight.requires_grad_(), target), weight, upstream, is_grads_batched=True
+        )
+        for loss in (fused, plain)
+    )
+    torch.testing.assert_close(ours, stock)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_the_weight_gradient_is_never_copied(monkeypatch, reduction):
+    hidden, weight, _, target = problem(torch.float32)
+    places, product = [], KERNELS.product
+    monkeypatch.setattr(
+        KERNELS, "product", lambda *x, **y: places.append(x[2].data_ptr()) or product(*x, **y)
+    )
+    fused(hidden, weight.requires_grad_(), target, reduction=reduction).sum().backward()
+    assert weight.grad.data_ptr() == places[-1]
+
+
+@pytest.mark.skipif(
+    DEVICE.type != "cpu" or not Path("/sys/kernel/mm/transparent_hugepage").exists(),
+    reason="needs Linux's huge pages",
+)
+def test_a_large_weight_gradient_asks_for_huge_pages():
+    # Large enough for a mapping of its own, which no earlier advice can have touched.
+    weight = torch.zeros(1 << 14, 1 << 10, requires_grad=True)
+    fused(torch.zeros(1, 1 << 10), weight, torch.tensor([-100])).backward()
+    maps = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S)
+    (flags,) = (x for start, end, x in maps if int(start, 16) <= weight.grad.data_ptr() < int(end, 16))
+    assert "hg" in flags.split()
+
+
 def with_gaps(gaps, dtype, vocabulary=32000):
     """Row i's target is token i, whose logit stands gaps[i] above the others."""
     rows = len(gaps)
@@ -76,7 +129,7 @@ def with_gaps(gaps, dtype, vocabulary=32000):
 
 
 @each_loss
-@low_precision
+@each_dtype
 def test_a_confident_token_keeps_its_gradient(loss, dtype):
     hidden, weight, target = with_gaps([18.0, 20.0, 22.0], dtype)
     if loss is unfused:
@@ -114,14 +167,15 @@ def test_float16_gradients_wait_for_the_loss_scale(loss, reduction):
 
 
 @pytest.mark.parametrize("epsilon", [0.0, 0.1, 1.0])
-@pytest.mark.parametrize("wide_head", [False, True])
-def test_what_the_weights_rows_share_does_not_leak_into_the_gradient(monkeypatch, epsilon, wide_head):
-    if wide_head:
+@pytest.mark.parametrize("way", ["bfloat16", "wide head", *["float32"] * ON_HOST])
+def test_what_the_weights_rows_share_does_not_leak_into_the_gradient(monkeypatch, epsilon, way):
+    dtype = torch.float32 if way == "float32" else torch.bfloat16
+    if way == "wide head":
         monkeypatch.setattr(KERNELS, "has_exp_product", lambda _: False)
     hidden, weight, _, target = problem(torch.float32, (24,), 64, 4000)
     hidden, weight = hidden - hidden.mean(1, keepdim=True), (randn(4000, 64) + 50) * 0.02
     assert_like_plain(
-        fused, hidden.bfloat16(), weight.bfloat16(), target, reduction="sum", label_smoothing=epsilon
+        fused, hidden.to(dtype), weight.to(dtype), target, reduction="sum", label_smoothing=epsilon
     )
 
 
@@ -159,8 +213,10 @@ def test_any_input_alone_can_be_trained(reduction, trained):
 
 def test_no_gradient_product_runs_when_no_gradient_is_wanted(monkeypatch):
     hidden, weight, _, target = problem(torch.float32)
-    calls, product = [], KERNELS.product
-    monkeypatch.setattr(KERNELS, "product", lambda *args, **kwargs: calls.append(product(*args, **kwargs)))
+    calls = []
+    for name in ("product", "exp_product"):
+        run = getattr(KERNELS, name)
+        monkeypatch.setattr(KERNELS, name, lambda *x, run=run, **y: calls.append(run) or run(*x, **y))
     with torch.no_grad():
         fused(hidden.requires_grad_(), weight.requires_grad_(), target)
     assert len(calls) == 1

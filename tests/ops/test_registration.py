@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import cfe_core as cfe
+from cfe_core.ops import activation, attention, loss, norm  # noqa: F401 (they register the ops)
 from cfe_core.ops.dropout import draw_seed
 from tests import oracle
 from tests.oracle import DEVICE, randint, randn

@@ -13,9 +13,8 @@ LARGEST_SUM = math.exp(40)
 
 
 def has_exp_product(weight: Tensor) -> bool:
-    """Whether `exp_product` replaces the product and `softmax_rows`. float16 lacks the range, and
-    float32 products are too slow for the passes to matter."""
-    return weight.dtype == torch.bfloat16 and on_host(weight)
+    """Whether `exp_product` replaces the product and `softmax_rows`. float16 lacks the range."""
+    return weight.dtype in (torch.bfloat16, torch.float32) and on_host(weight)
 
 
 def exp_product(
@@ -41,7 +40,7 @@ def exp_product(
     bias, shift, s = effective_bias(bias, t.dtype), (t * -LOG2_E)[:, None], torch.empty_like(t)
     for rows in blocks(out):
         block = out[rows]
-        z = block.float()
+        z = block.float()  # in float32 that is the block itself, and nothing is copied
         if bias is not None:
             z += bias
         torch.sum(torch.add(shift[rows], z, alpha=LOG2_E, out=z).exp2_(), 1, out=s[rows])

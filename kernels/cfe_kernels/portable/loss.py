@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from cfe_kernels.portable.memory import blocks, on_host
+from cfe_kernels.portable.memory import blocks, large_empty, on_host
 from cfe_kernels.precision import wide
 
-# The C library reuses blocks of up to this size. A larger one costs a page fault for each page, every call.
+# The C library reuses blocks of up to this size. A larger one is mapped and zeroed anew in every call.
 _WORKSPACE_BYTES = 32_000 << 10
 # With fewer rows in a chunk, re-reading the weight gradient would rival the products.
 _FEWEST_ROWS = 512
@@ -22,7 +22,7 @@ def chunk_rows(vocabulary: int, dtype: torch.dtype, device: torch.device) -> int
 
 def logits_workspace(rows: int, vocabulary: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Room for [rows, vocabulary] logits, laid out as this back end's kernels like it."""
-    return torch.empty(rows, vocabulary, dtype=dtype, device=device)
+    return large_empty((rows, vocabulary), dtype, device)
 
 
 def effective_bias(bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:
@@ -78,26 +78,30 @@ def softmax_rows(
     else:
         t = target_logit[:, None]
 
-    m, s, shifted_sum = torch.zeros_like(t), torch.zeros_like(t), torch.zeros_like(t)
+    m, s, shifted_sum = t.new_empty(3, *t.shape)
+    as_given = logits.dtype == dtype and bias is None and target_logit is None
     if out is not None:
         assert scale is not None
         scale = scale.to(dtype)[:, None]
         floor = scale * (-smoothing / vocabulary)
     for rows in blocks(logits):
-        z = out[rows] if out is logits and logits.dtype == dtype else logits[rows].to(dtype, copy=True)
-        if bias is not None:
-            z += bias
-        z.scatter_(1, column[rows], t[rows])
-        z -= torch.amax(z, 1, keepdim=True, out=m[rows])
+        given, at = logits[rows], column[rows]
+        z = out[rows] if out is not None and out.dtype == dtype else t.new_empty(given.shape)
+        if not as_given:
+            given = z.copy_(given) if bias is None else z.copy_(given).add_(bias)
+            z.scatter_(1, at, t[rows])
+        torch.sub(given, torch.amax(given, 1, keepdim=True, out=m[rows]), out=z)
         if smoothing:
             torch.sum(z, 1, keepdim=True, out=shifted_sum[rows])
         z.mul_(LOG2_E).exp2_()  # on some CPUs exp is three times slower than both of these
-        target_share = z.gather(1, column[rows])
-        total = torch.sum(z.scatter_(1, column[rows], 0), 1, keepdim=True, out=s[rows]) + target_share
-        if out is not None and scale is not None:
-            z *= scale[rows] / total
-            if smoothing:
-                z += floor[rows]
+        if out is None or scale is None:
+            torch.sum(z.scatter_(1, at, 0), 1, keepdim=True, out=s[rows])
+            continue
+        total = z.gather(1, at).add_(torch.sum(z.scatter_(1, at, 0), 1, keepdim=True, out=s[rows]))
+        z *= scale[rows] / total
+        if smoothing:
+            z += floor[rows]
+        if out.dtype != dtype:
             out[rows] = z
 
     gap = t - m

@@ -1,6 +1,9 @@
-"""Where a tensor lives, and how to pass over it without leaving the cache."""
+"""Where a tensor lives, how to get a large one, and how to pass over it without leaving the cache."""
 
-from collections.abc import Iterator
+import ctypes
+import mmap
+import sys
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -9,6 +12,8 @@ from torch import Tensor
 _BLOCK_PER_THREAD = 1 << 17
 # Off the CPU, a block only bounds the float32 temporaries.
 _DEVICE_BLOCK = 1 << 24
+_HUGE_PAGE = 2 << 20
+_LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
 def on_host(tensor: Tensor) -> bool:
@@ -19,6 +24,16 @@ def on_host(tensor: Tensor) -> bool:
 def never_on_host(tensor: Tensor) -> bool:
     """`on_host` for GPU kernels. Run on a CPU for the tests, they thus take the very paths of a GPU."""
     return False
+
+
+def large_empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.empty`, on huge pages where Linux has them: faulting in small ones rivals a product."""
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if _LIBC and tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE:
+        start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+        # This is only advice: if it is refused, the pages stay small.
+        _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(tensor.nbytes), mmap.MADV_HUGEPAGE)
+    return tensor
 
 
 def blocks(tensor: Tensor) -> Iterator[slice]:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from cfe_kernels.portable.memory import blocks
+from cfe_kernels.portable.memory import blocks, large_empty
 
 _PARTIAL_ELEMENTS = 1 << 21  # a partial product is added while it is still in the cache
 
@@ -25,14 +25,14 @@ def product(a: Tensor, b: Tensor, out: Tensor, *, accumulate: bool = False) -> N
 
 def column_means(matrix: Tensor) -> Tensor:
     """The mean row, in float32."""
-    if not matrix.is_cpu:
+    if not matrix.is_cpu or matrix.dtype == torch.float32:
         return matrix.mean(0, dtype=torch.float32)
     return torch.stack([matrix[rows].float().sum(0) for rows in blocks(matrix)]).sum(0) / len(matrix)
 
 
 def scaled(tensor: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     """A new tensor of `dtype`: the product with a 0-dimensional factor, rounded once."""
-    out = tensor.new_empty(tensor.shape, dtype=dtype)
+    out = large_empty(tensor.shape, dtype, tensor.device)
     factor = factor.reshape(1)  # with a dimension, its type counts in the promotion
     for rows in blocks(tensor) if tensor.is_cpu else [slice(None)]:
         torch.mul(tensor[rows], factor, out=out[rows])
