@@ -4,18 +4,23 @@ Only its attention changes, which keeps to the segments. A trainer that brings i
 directly, with a batch that may be padded, so the backbone can also do its own packing.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from cfe_core.hf.advice import is_learning, warn_once
+from cfe_core.hf.layer import is_small
 from cfe_core.hf.overlay import replacing
 from cfe_core.hf.subclasses import by_name
+from cfe_core.hf.tables import step_tables
 from cfe_core.hf.unpad import unpackable
 from cfe_core.hf.unpad_rows import LAYOUT, Rows, unpad_rows
 from cfe_core.ops.attention import Segments
@@ -42,6 +47,7 @@ def _attend(
     mask: Tensor | None,
     *,
     cfe_segments: Segments,
+    cfe_first_keys: Tensor | None,
     scaling: float,
     dropout: float = 0.0,
     sliding_window: int | None = None,
@@ -53,6 +59,8 @@ def _attend(
             "a hook has removed the attention mask, as context parallelism does, which packed attention "
             "does not compute: turn it off, or train without patch"
         )
+    if sliding_window is not None and cfe_first_keys is not None:
+        return _attend_in_windows(q, k, v, cfe_first_keys, sliding_window, dropout, scaling), None
     if sliding_window is not None and cfe_segments.longest[0] > sliding_window:
         raise ValueError(
             f"a segment of {cfe_segments.longest[0]} tokens outgrows the model's sliding_window of "
@@ -60,6 +68,22 @@ def _attend(
         )
     projections = [x.squeeze(0).transpose(0, 1) for x in (q, k, v)]
     return cfe_segments.attend(projections, q.shape[1], dropout, scaling)[None], None
+
+
+@torch.compiler.disable  # which would compile again for each number of tiles
+def _attend_in_windows(
+    q: Tensor, k: Tensor, v: Tensor, first_keys: Tensor, window: int, p: float, scale: float
+) -> Tensor:
+    """Our kernels have no window. A tile of that many queries sees only its own keys and the last tile's."""
+    keys, values = (x.repeat_interleave(q.shape[1] // x.shape[1], 1).split(window, 2) for x in (k, v))
+    places, firsts = torch.arange(q.shape[2], device=q.device).split(window), first_keys.to(q.device)
+    mixed = []
+    for tile, queries in enumerate(q.split(window, 2)):
+        near, rows = slice(max(tile - 1, 0), tile + 1), places[tile][:, None]
+        columns, seen = torch.cat(places[near]), (torch.cat(x[near], 2) for x in (keys, values))
+        mask = (firsts[rows] <= columns) & (columns <= rows)
+        mixed.append(F.scaled_dot_product_attention(queries, *seen, mask, p, scale=scale).transpose(1, 2))
+    return torch.cat(mixed, 1)
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attend)
@@ -76,9 +100,9 @@ def backbone_methods(stock: Any) -> dict[str, Any]:
                 del kwargs["cfe_segments"]
         elif rows := _rows_to_pack(self, inputs := named(args) | kwargs):
             ids, run = inputs["input_ids"], functools.partial(stock.forward, self)
-            batch, embedded = rows.packed(ids, self), rows.with_noise(self.get_input_embeddings(), ids)
-            states = rows.padded(packed_states(run, self.config, batch, embedded))
-            output = BaseModelOutputWithPast(last_hidden_state=states)
+            batch, noisy = rows.packed(ids, self), rows.with_noise(self.get_input_embeddings(), ids)
+            states = packed_states(self, batch, noisy, rows.first_keys(self, ids.device), run)
+            output = BaseModelOutputWithPast(last_hidden_state=rows.padded(states))
             return output.to_tuple() if inputs.get("return_dict") is False else output
         return stock.forward(self, *args, **kwargs)
 
@@ -103,25 +127,60 @@ def _rows_to_pack(backbone: Any, inputs: dict[str, Any]) -> Rows | None:
 
 
 def packed_states(
-    backbone: Callable[..., Any], config: Any, batch: PackedRows, earlier: Tensor | None = None
+    backbone: Any,
+    batch: PackedRows,
+    earlier: Tensor | None,
+    first_keys: Tensor | None,
+    forward: Callable[..., Any] | None = None,
 ) -> Tensor:
-    """The final states, [tokens, width], from the batch's ids or from `earlier` states or embeddings."""
-    text, positions = batch.text, getattr(config, "n_positions", None)
-    if positions is not None and text.span > positions:
-        raise ValueError(f"the model has {positions} positions, and the batch needs {text.span}")
+    """The final states, [tokens, width], from the batch's ids or from `earlier` states or embeddings.
+
+    `forward` runs in place of the backbone, for a caller that is within it already.
+    """
+    text, needless = batch.text, []
+    _check_span(backbone.config, text.span)
+    if earlier is None and (table := step_tables(backbone.get_input_embeddings())[0]):
+        earlier = table(text.ids)
+        needless = _needlessly_checkpointed(backbone, earlier)
+    with _without_checkpoints(needless) if needless else contextlib.nullcontext():
+        return (forward or backbone)(
+            **({"input_ids": text.ids[None]} if earlier is None else {"inputs_embeds": earlier[None]}),
+            position_ids=text.positions[None],
+            attention_mask=text.ids.new_empty(1, 1, 0, 0),  # a 4-D mask is passed on, and none is built
+            use_cache=False,
+            return_dict=True,
+            cfe_segments=batch.attention,
+            cfe_first_keys=first_keys,
+        ).last_hidden_state.squeeze(0)
+
+
+def _check_span(config: Any, span: int) -> None:
+    if (positions := getattr(config, "n_positions", None)) is not None and span > positions:
+        raise ValueError(f"the model has {positions} positions, and the batch needs {span}")
     # These frequencies follow from the batch's longest segment, so segments would affect each other.
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") in ("dynamic", "longrope"):
         usual = rope.get("original_max_position_embeddings", config.max_position_embeddings)
-        if text.span > usual:
+        if span > usual:
             raise ValueError(
-                f"a rope_type of {rope['rope_type']} is exact up to {usual} positions; got {text.span}"
+                f"a rope_type of {rope['rope_type']} is exact up to {usual} positions; got {span}"
             )
-    return backbone(
-        **({"input_ids": text.ids[None]} if earlier is None else {"inputs_embeds": earlier[None]}),
-        position_ids=text.positions[None],
-        attention_mask=text.ids.new_empty(1, 1, 0, 0),  # a 4-D mask is passed on, and none is built
-        use_cache=False,
-        return_dict=True,
-        cfe_segments=batch.attention,
-    ).last_hidden_state.squeeze(0)
+
+
+def _needlessly_checkpointed(backbone: Any, embedded: Tensor) -> list[Any]:
+    """The layers whose activations are smaller than the gradients that are yet to take their place."""
+    if not is_small(embedded) or not all(x.requires_grad and x.grad is None for x in backbone.parameters()):
+        return []
+    layers = (module for module in backbone.modules() if isinstance(module, GradientCheckpointingLayer))
+    return [layer for layer in layers if layer.gradient_checkpointing]
+
+
+@contextlib.contextmanager
+def _without_checkpoints(layers: list[Any]) -> Iterator[None]:
+    for layer in layers:
+        layer.gradient_checkpointing = False
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.gradient_checkpointing = True

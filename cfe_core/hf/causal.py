@@ -12,10 +12,9 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from cfe_core.hf.advice import warn_once
 from cfe_core.hf.backbone import INPUTS, attention_methods, backbone_methods, packed_states
-from cfe_core.hf.loss import PackedOutput, head_sums, per_token, plain_sums, sums_from_logits
+from cfe_core.hf.loss import PackedOutput, Targets, head_sums, per_token, plain_sums, sums_from_logits
 from cfe_core.hf.plain import is_fusable, is_sharded
 from cfe_core.hf.subclasses import Methods
-from cfe_core.hf.tied import sparse_twin
 from cfe_core.hf.unpad import packable
 from cfe_core.hf.unpad_rows import LAYOUT, Rows, unpad_rows
 from cfe_core.ops.sharded_loss import sharded_linear_cross_entropy
@@ -66,13 +65,15 @@ def _logits(model: Any, states: Tensor) -> Tensor:
 
 
 def packed_forward(
-    model: Any, batch: PackedRows, tokens: Tensor | int | None, earlier: Tensor | None = None
+    model: Any,
+    batch: PackedRows,
+    tokens: Tensor | int | None,
+    earlier: Tensor | None = None,
+    first_keys: Tensor | None = None,
 ) -> Any:
     """`earlier` is embeddings, or the states of the stage before. A stage without a head returns its own."""
     head, settings = model.lm_head, model.cfe_settings
-    if earlier is None and (table := sparse_twin(model.get_input_embeddings(), head)):
-        earlier = table(batch.text.ids)
-    states = packed_states(model.base_model, model.config, batch, earlier)
+    states = packed_states(model.base_model, batch, earlier, first_keys)
     if head is None:
         return states
     states = states.index_select(0, batch.predicting)
@@ -87,26 +88,20 @@ def packed_forward(
     return PackedOutput(**per_token(sums, batch.labels, tokens))
 
 
-def labelled_forward(
-    model: Any,
-    stock: Callable[..., Any],
-    inputs: dict[str, Any],
-    labels: Tensor,
-    teacher_nll: Tensor | None,
-    groups: Tensor | None,
-    tokens: Tensor | int | None,
-) -> Any:
+def labelled_forward(model: Any, stock: Callable[..., Any], inputs: dict[str, Any], targets: Targets) -> Any:
+    labels, teacher_nll, _, tokens = targets
     _refuse_another_loss(model, inputs, teacher_nll)
     rows = unpad_rows(labels, **{name: inputs.get(name) for name in LAYOUT})
     if model.training or rows.is_packed:
         ids = packable(model, inputs, INPUTS)["input_ids"]
-        batch = rows.packed(ids, model)
+        batch, first_keys = rows.packed(ids, model), rows.first_keys(model, ids.device)
         if model.training:
             _warn_if_it_cannot_learn_to_stop(model, rows, ids)
-            return packed_forward(model, batch, tokens, rows.with_noise(model.get_input_embeddings(), ids))
+            noisy = rows.with_noise(model.get_input_embeddings(), ids)
+            return packed_forward(model, batch, tokens, noisy, first_keys)
         # The stock model might let the segments see each other.
-        logits = _logits(model, packed_states(model.base_model, model.config, batch))
-        output = CausalLMOutputWithPast(logits=rows.padded(logits))
+        states = packed_states(model.base_model, batch, None, first_keys)
+        output = CausalLMOutputWithPast(logits=rows.padded(_logits(model, states)))
     else:
         output = stock(model, **inputs)
     following = rows.labels.roll(-1, 1).to(labels.device)  # the first column, which rolls round, has none

@@ -14,26 +14,23 @@ from cfe_core.hf.families import Family, family_of, longest_sentence
 from cfe_core.hf.layer import LayerPlan
 from cfe_core.hf.plain import is_intercepted, is_plain
 from cfe_core.hf.subclasses import Patched
-from cfe_core.hf.tied import sparse_twin
+from cfe_core.hf.tables import step_tables
 from cfe_core.ops.dropout import dropout
 from cfe_core.packed import PackedPairs, PackedText
 
 
-def decoder_states(model: Any, batch: PackedPairs, printed: bool = False, head: Any = None) -> Tensor:
-    """The decoder's final states: [tokens, width], or [2·tokens, width] given teacher scores.
-
-    `head` is the output layer, if the caller will surely differentiate through it.
-    """
-    memory, embedded = encode(model, batch, head)
+def decoder_states(model: Any, batch: PackedPairs, printed: bool = False) -> Tensor:
+    """The decoder's final states: [tokens, width], or [2·tokens, width] given teacher scores."""
+    memory, embedded = encode(model, batch)
     return decode(model, batch, memory, embedded, printed=printed)
 
 
-def encode(model: Any, batch: PackedPairs, head: Any = None) -> tuple[Tensor, Tensor]:
+def encode(model: Any, batch: PackedPairs) -> tuple[Tensor, Tensor]:
     """The encoder's output, and what the decoder's embedding gives for the batch's decoder inputs."""
     family, encoder = family_of(model), model.model.encoder
     if (span := max(batch.source.span, batch.decoder.span)) > longest_sentence(model):
         raise ValueError(f"the model has {longest_sentence(model)} positions, and the batch needs {span}")
-    source, target = _look_up(encoder.embed_tokens, model.model.decoder.embed_tokens, batch, head)
+    source, target = _embed(model, batch)
     source = _add_positions(encoder, family, source, batch.source)
     return _run_stack(encoder, source, None, LayerPlan(family.pre_norm, batch.source_attention)), target
 
@@ -55,14 +52,17 @@ def decode(
     return _run_stack(decoder, stacked, memory, plan)
 
 
-def _look_up(source_table: Any, target_table: Any, batch: PackedPairs, head: Any) -> tuple[Tensor, ...]:
+def _embed(model: Any, batch: PackedPairs) -> tuple[Tensor, ...]:
+    source_table, target_table = model.model.encoder.embed_tokens, model.model.decoder.embed_tokens
     ids = batch.source.ids, batch.decoder.ids
     plain = isinstance(source_table, nn.Embedding) and all(
         is_plain(table, type(source_table)) for table in (source_table, target_table)
     )
-    if plain and source_table.weight is target_table.weight:
+    shared = plain and source_table.weight is target_table.weight
+    source_twin, target_twin = step_tables(source_table, target_table)
+    source_table, target_table = source_twin or source_table, target_twin or target_table
+    if shared:
         # Each look-up's gradient is as large as the table, so one serves both sides.
-        source_table = sparse_twin(source_table, head) or source_table
         return source_table(torch.cat(ids)).split([len(x) for x in ids])
     return source_table(ids[0]), target_table(ids[1])
 

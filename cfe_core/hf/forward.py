@@ -11,6 +11,7 @@ from torch import Tensor
 from cfe_core.hf import causal
 from cfe_core.hf.advice import is_learning, warn_once
 from cfe_core.hf.kinds import kind_of
+from cfe_core.hf.loss import Targets
 from cfe_core.hf.subclasses import LISTENER, Patched, by_name
 from cfe_core.ops.checks import check_tensor
 
@@ -108,7 +109,8 @@ def _forward(
         if labels is None or labels.dim() != 2:
             raise ValueError("labels must be [batch, length]")
         stock = functools.partial(stock_forward, return_dict=True, **kind.AS_STOCK)
-        output = kind.labelled_forward(model, stock, inputs, labels, teacher_nll, groups, num_items_in_batch)
+        targets = Targets(labels, teacher_nll, groups, num_items_in_batch)
+        output = kind.labelled_forward(model, stock, inputs, targets)
         if not model.training and output.loss.requires_grad:
             _watch_for_learning(model, output.loss, teacher_nll)
         elif model.training and teacher_nll is not None and hasattr(model, LISTENER):

@@ -25,6 +25,15 @@ class PackedOutput(Seq2SeqLMOutput):
     open_share: Tensor | None = None
 
 
+class Targets(NamedTuple):
+    """What a call gives for the loss. The first three are [batch, length]."""
+
+    labels: Tensor
+    teacher_nll: Tensor | None
+    groups: Tensor | None
+    tokens: Tensor | int | None  # what the sum is divided by, if not the number of labels
+
+
 class LossSettings(NamedTuple):
     label_smoothing: float
     smoothing: str
@@ -83,7 +92,9 @@ def head_sums(
 
 
 def _is_cheaper_unfused(weight: Tensor, rows: int) -> bool:
-    """Fused, the weight's gradient is held twice. A few rows' logits and their gradient are smaller."""
+    """A few rows' logits cost less than the fused loss's launches, or its float32 copy of a gradient."""
+    if weight.is_cpu and weight.dtype == torch.float32:
+        return False
     return weight.requires_grad and weight.numel() - 2 * rows * len(weight) > _CACHED
 
 

@@ -8,6 +8,8 @@ from torch.distributed.tensor import DTensor
 
 from cfe_core.hf.subclasses import has_stock_forward
 
+_MARKS_EMBEDDINGS = "transformers.modeling_utils", "make_inputs_require_grads"
+
 
 def is_intercepted(module: nn.Module) -> bool:
     """Whether anything but its class's forward runs when the module is called."""
@@ -17,10 +19,16 @@ def is_intercepted(module: nn.Module) -> bool:
         *module._backward_pre_hooks.values(),
         *module._backward_hooks.values(),
     )
-    # transformers leaves idle hooks behind once it has been asked for attentions or hidden states.
-    return "forward" in vars(module) or any(
-        getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks
-    )
+    return "forward" in vars(module) or not all(map(_is_harmless, hooks))
+
+
+def _is_harmless(hook: object) -> bool:
+    """transformers leaves idle hooks behind once it has been asked for attentions or hidden states.
+
+    For checkpointing it also marks the outputs of the embeddings, which are always called.
+    """
+    home, name = getattr(hook, "__module__", None), getattr(hook, "__name__", None)
+    return home == "transformers.utils.output_capturing" or (home, name) == _MARKS_EMBEDDINGS
 
 
 def is_plain(module: nn.Module, kind: type[nn.Module] = nn.Linear) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from cfe_core.hf.encoder_decoder import decoder_states
 from cfe_core.hf.families import FAMILIES, family_of, shifted
 from cfe_core.hf.layer import LayerPlan, packed_layer
-from cfe_core.hf.loss import PackedOutput, per_token, sums_from_logits, sums_from_states
+from cfe_core.hf.loss import PackedOutput, Targets, per_token, sums_from_logits, sums_from_states
 from cfe_core.hf.plain import is_fusable, refuse_intercepted
 from cfe_core.hf.subclasses import Methods
 from cfe_core.hf.unpad import packable, unpad
@@ -50,40 +50,24 @@ def fast_paths(model: Any) -> dict[str, bool]:
 
 def packed_forward(model: Any, batch: PackedPairs, tokens: Tensor | int | None) -> PackedOutput:
     _refuse_intercepted(model)
-    states = decoder_states(model, batch, head=model.lm_head)
-    sums = sums_from_states(model, model.cfe_settings, states, batch)
+    sums = sums_from_states(model, model.cfe_settings, decoder_states(model, batch), batch)
     return PackedOutput(**per_token(sums, batch.labels, tokens))
 
 
-def labelled_forward(
-    model: Any,
-    stock: Callable[..., Any],
-    inputs: dict[str, Any],
-    labels: Tensor,
-    teacher_nll: Tensor | None,
-    groups: Tensor | None,
-    tokens: Tensor | int | None,
-) -> Any:
+def labelled_forward(model: Any, stock: Callable[..., Any], inputs: dict[str, Any], targets: Targets) -> Any:
+    labels, teacher_nll, groups, tokens = targets
     if inputs.get("decoder_input_ids") is None and inputs.get("decoder_inputs_embeds") is None:
         inputs["decoder_input_ids"] = shifted(model.config, labels, family_of(model).starts_with_last_label)
     if not model.training:
-        return evaluated(model, stock, inputs, labels, teacher_nll, groups, tokens)
+        return evaluated(model, stock, inputs, targets)
     given = packable(model, inputs, INPUTS)
-    return packed_forward(
-        model, unpad(model, labels=labels, teacher_nll=teacher_nll, groups=groups, **given), tokens
-    )
+    batch = unpad(model, labels=labels, teacher_nll=teacher_nll, groups=groups, **given)
+    return packed_forward(model, batch, tokens)
 
 
-def evaluated(
-    model: Any,
-    stock: Callable[..., Any],
-    inputs: dict[str, Any],
-    labels: Tensor,
-    teacher_nll: Tensor | None,
-    groups: Tensor | None,
-    tokens: Tensor | int | None,
-) -> Any:
+def evaluated(model: Any, stock: Callable[..., Any], inputs: dict[str, Any], targets: Targets) -> Any:
     """Any encoder-decoder's stock outputs, with our loss."""
+    labels, teacher_nll, groups, tokens = targets
     inputs["use_cache"] = False
     output = stock(model, **inputs)
     logits = [output.logits]

@@ -78,7 +78,7 @@ def unpad(
         )
     if (counted.any(1) & ~source_kept.any(1)).any():
         raise ValueError(f"attention_mask hides a whole source that has labels: set those to {IGNORE}")
-    decoder_kept = visible & (counted.flip(1).cumsum(1).flip(1) > 0)
+    decoder_kept = visible & up_to_the_last(counted)
 
     source, _ = _pack(model, input_ids, source_kept)
     decoder, index = _pack(model, decoder_input_ids, decoder_kept)
@@ -91,6 +91,11 @@ def unpad(
     return PackedPairs.of(
         source, decoder, labels.take(index), teacher_nll, groups, lengths, longest, dtype_of(model)
     )
+
+
+def up_to_the_last(counted: Tensor) -> Tensor:
+    """The decoder inputs, [batch, length], that a counted label may depend on."""
+    return counted.flip(1).cumsum(1).flip(1) > 0
 
 
 def dtype_of(model: nn.Module) -> torch.dtype:

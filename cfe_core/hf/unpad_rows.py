@@ -39,6 +39,16 @@ class Rows(NamedTuple):
             return None
         return table(input_ids).flatten(0, 1).index_select(0, self.index.to(input_ids.device))
 
+    @torch.compiler.disable
+    def first_keys(self, model: Any, device: torch.device) -> Tensor | None:
+        """The first token that each sees through the model's sliding window. None if that hides nothing."""
+        window = getattr(model.config, "sliding_window", None)
+        if window is None or self.labels.shape[1] <= window:
+            return None
+        starts = (self.lengths.cumsum(0) - self.lengths).repeat_interleave(self.lengths)
+        firsts = torch.searchsorted(self.index, self.index - window, right=True).maximum(starts)
+        return None if torch.equal(firsts, starts) else firsts.to(device, non_blocking=True)
+
     def padded(self, values: Tensor) -> Tensor:
         """[tokens, width] values as [batch, length, width], with zeros at the padding."""
         if len(values) < self.labels.numel():

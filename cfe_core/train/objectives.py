@@ -13,6 +13,7 @@ from torch import Tensor
 
 from cfe_core.hf.encoder_decoder import decode, decoder_states, encode
 from cfe_core.hf.loss import logits_of, sums_from_states
+from cfe_core.hf.tables import step_tables
 from cfe_core.packed import IGNORE, PackedPairs, PackedRows
 from cfe_core.train.recipe import Recipe
 
@@ -63,7 +64,7 @@ def scheduled_sampling(model: Any, batch: PackedPairs, at: Context) -> Parts:
     step = at.step * (SAMPLING_STEPS / at.recipe.horizon)
     chance = torch.sigmoid(math.log(SAMPLING_DECAY) - step / SAMPLING_DECAY)
     kept = (torch.rand(len(gold), device=gold.device) < chance) | (batch.decoder.positions == 0)
-    inputs = model.get_decoder().embed_tokens(batch.decoder.ids.where(kept, predicted.roll(1)))
+    inputs = _embedded(model, batch.decoder.ids.where(kept, predicted.roll(1)))
     loss = _loss(model, batch, decode(model, batch, memory, inputs))
     return _means({"loss": loss, "mle": loss.detach(), "gold_share": _count(kept, batch)}, at)
 
@@ -77,7 +78,7 @@ def confidence_aware_sampling(model: Any, batch: PackedPairs, at: Context) -> Pa
         confidence = predicted.gather(1, batch.labels.clamp(min=0)[:, None])
         confidence *= batch.decoder.positions[:, None] > 0  # a sentence keeps its start token
     expected = (predicted @ embed(torch.arange(predicted.shape[1], device=gold.device))).roll(1, 0)
-    noisy = expected.where(confidence <= SURE, embed(_random_labels(batch)))
+    noisy = expected.where(confidence <= SURE, _embedded(model, _random_labels(batch)))
     first = _loss(model, batch, states)
     second = _loss(model, batch, decode(model, batch, memory, gold.where(confidence < UNSURE, noisy)))
     kept = _count(confidence[:, 0] < UNSURE, batch)
@@ -112,6 +113,11 @@ def likeliest(model: Any, states: Tensor) -> Tensor:
     """The token that each of the decoder's states predicts."""
     rows = max(_LOGITS // model.lm_head.out_features, 1)
     return torch.cat([logits_of(model, chunk).argmax(1) for chunk in states.split(rows)])
+
+
+def _embedded(model: Any, ids: Tensor) -> Tensor:
+    table = model.get_decoder().embed_tokens
+    return (step_tables(table)[0] or table)(ids)
 
 
 def _loss(model: Any, batch: PackedPairs, states: Tensor) -> Tensor:

@@ -4,6 +4,9 @@ import collections
 import contextlib
 from unittest import mock
 
+import torch
+
+from cfe_core.ops.attention import Segments
 from tests.oracle import KERNELS
 
 ATTENTION, NORM, LOSS = "attention_backward", "norm_backward", "target_logits"  # only the fused loss has that
@@ -20,6 +23,14 @@ def kernel_calls():
 
         return call
 
+    def attend(*args, attend=Segments.attend):
+        """On the CPU, our attention may hand its segments to SDPA's kernel, which counts too."""
+        mixed = attend(*args)
+        eager = not torch.compiler.is_compiling() and mixed.requires_grad
+        if eager and "cfe_attention" not in mixed.grad_fn.name():
+            mixed.register_hook(lambda _: calls.update([ATTENTION]))
+        return mixed
+
     kernels = {name: counting(name, getattr(KERNELS, name)) for name in (ATTENTION, NORM, LOSS)}
-    with mock.patch.multiple(KERNELS, **kernels):
+    with mock.patch.multiple(KERNELS, **kernels), mock.patch.object(Segments, "attend", attend):
         yield calls

@@ -12,8 +12,10 @@ from peft import LoraConfig, get_peft_model
 
 import cfe_core as cfe
 from cfe_core.hf.causal import FAMILIES
+from cfe_core.packed import PackedRows
 from tests import oracle
-from tests.hf.test_patch import gradients
+from tests.hf.calls import ATTENTION, kernel_calls
+from tests.hf.test_patch import assert_gradients_agree
 from tests.launches import Launches
 from tests.oracle import DEVICE
 
@@ -87,10 +89,7 @@ def assert_same(stock, expected, model, batch):
     assert (output.logits is None) == model.training
     (output.loss + expected).backward()
     torch.testing.assert_close(output.loss, expected, rtol=1e-5, atol=1e-6)
-    ours, theirs = gradients(model), gradients(stock)
-    assert ours.keys() == theirs.keys()
-    for name, wanted in theirs.items():
-        assert (ours[name] - wanted).norm() <= 1e-4 * wanted.norm() + 1e-6, name
+    assert_gradients_agree(model, stock)
 
 
 def assert_equals_one_at_a_time(stock, pairs, batch, model=None):
@@ -152,6 +151,26 @@ def test_with_gradient_checkpointing(family, reentrant):
     assert_equals_one_at_a_time(stock, pairs, packed(pairs), model)
 
 
+@pytest.mark.skipif(not oracle.ON_HOST, reason="a GPU checkpoints steps of any size")
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+def test_a_layer_is_recomputed_unless_its_activations_fit_where_its_gradients_will_be():
+    model = patched_copy(build("llama", num_hidden_layers=1))
+    model.gradient_checkpointing_enable()
+
+    def passes(tokens):
+        seen = []
+        with model.model.layers[0].mlp.up_proj.register_forward_pre_hook(lambda *_: seen.append(1)):
+            model(**packed(pairs_of([tokens]))).loss.backward()
+        return len(seen)
+
+    assert [passes(7), passes(7)] == [1, 2]  # the second accumulates
+    model.zero_grad()
+    assert passes(8) == 2
+    model.zero_grad()
+    model.model.layers[0].mlp.requires_grad_(False)
+    assert passes(7) == 2
+
+
 @pytest.mark.parametrize("targets", [["q_proj", "v_proj"], ["lm_head"]], ids="-".join)
 def test_with_lora(targets):
     config = LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=targets, init_lora_weights=False)
@@ -162,18 +181,34 @@ def test_with_lora(targets):
 def test_only_tokens_with_a_loss_get_logits_and_no_mask_is_built():
     model, batch = patched_copy(build("llama", vocab_size=999)), packed(pairs_of([20] * 20, 999))
     batch["labels"][:, 40:] = -100
-    with Launches() as launches:
+    with Launches() as launches, kernel_calls() as calls:
         model(**batch).loss.backward()
     assert launches.largest < 400 * 400
-    assert not any("scaled_dot_product" in name for name in launches.counts)
+    assert calls[ATTENTION] == 2
 
 
-def test_a_window_that_holds_each_segment_is_exact_and_a_smaller_one_is_refused():
-    pairs = pairs_of([8, 8, 3])
-    assert_equals_one_at_a_time(build("mistral", sliding_window=8), pairs, packed(pairs))
-    for family in ("mistral", "gemma3_text"):
-        with pytest.raises(ValueError, match="8 tokens outgrows the model's sliding_window of 7"):
-            patched_copy(build(family, sliding_window=7))(**packed(pairs))
+@pytest.mark.parametrize(
+    ("family", "window", "collate", "training"),
+    [
+        ("mistral", 8, packed, True),
+        ("mistral", 7, padded, True),
+        ("mistral", 3, packed, False),
+        ("gemma3_text", 3, packed, True),
+    ],
+)
+def test_a_sliding_window_is_exact_whether_or_not_it_holds_the_segments(family, window, collate, training):
+    mixed = {"layer_types": ["sliding_attention", "full_attention"]} if family == "gemma3_text" else {}
+    stock, pairs = build(family, sliding_window=window, **mixed).train(training), pairs_of([8, 2, 8, 3])
+    assert_equals_one_at_a_time(stock, pairs, collate(pairs))
+
+
+def test_masked_tokens_take_room_in_a_window_and_a_batch_that_comes_packed_must_fit_it():
+    stock, ids = build("mistral", sliding_window=6), oracle.randint(VOCABULARY, 1, 8)
+    model, mask = patched_copy(stock), torch.tensor([[1, 1, 0, 0, 0, 1, 1, 1]], device=DEVICE)
+    ours, theirs = (each.model(ids, mask, use_cache=False).last_hidden_state for each in (model, stock))
+    torch.testing.assert_close(ours[mask == 1], theirs[mask == 1])
+    with pytest.raises(ValueError, match="8 tokens outgrows the model's sliding_window of 6"):
+        model(packed=PackedRows.of(ids[0], ids[0].cpu(), torch.tensor([8]), DEVICE))
 
 
 def test_other_kinds_of_attention_are_refused():

@@ -1,18 +1,28 @@
 """T5's family and FSMT keep their stock layers, and compute what the stock model does when run twice."""
 
 import copy
-import math
 import pickle
 
 import pytest
 import torch
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 
 import cfe_core as cfe
 from tests.hf.calls import LOSS, kernel_calls
-from tests.hf.test_patch import PAD, VOCABULARY, WIDTH, gradients, make_batch, patch, stock_loss
-from tests.oracle import DEVICE
+from tests.hf.test_patch import (
+    PAD,
+    VOCABULARY,
+    WIDTH,
+    assert_gradients_agree,
+    gradients,
+    make_batch,
+    patch,
+    stock_loss,
+)
+from tests.oracle import DEVICE, ON_HOST
 
 each_family = pytest.mark.parametrize("family", ["t5", "mt5", "umt5", "longt5", "fsmt"])
 each_layout = pytest.mark.parametrize("family", ["t5", "fsmt"])
@@ -47,23 +57,14 @@ def assert_same(stock, batch, patched=None):
     assert (output.logits is None) == patched.training
     (output.loss + expected).backward()
     torch.testing.assert_close(output.loss, expected)
-    ours, theirs = gradients(patched), gradients(stock)
-    assert ours.keys() == theirs.keys()
-    for name, wanted in theirs.items():
-        assert (ours[name] - wanted).norm() <= 1e-4 * wanted.norm() + 1e-6, name
+    assert_gradients_agree(patched, stock)
 
 
 @each_family
 @pytest.mark.parametrize("objective", ["plain", "cfe", "groups", "evaluation"])
 def test_loss_and_gradients_are_the_stock_models(family, objective):
-    batch = make_batch()
-    if objective == "plain":
-        del batch["teacher_nll"]
-    if objective == "groups":
-        batch["groups"] = torch.tensor([0, 0, 1, 1, 1, 0, 0], device=DEVICE).expand(4, -1)
-        batch["teacher_nll"][:, 1] = math.inf
     with kernel_calls() as calls:
-        assert_same(build(family).train(objective != "evaluation"), batch)
+        assert_same(build(family).train(objective != "evaluation"), make_batch(objective))
     assert calls[LOSS] == {"plain": 1, "evaluation": 0}.get(objective, 2)
 
 
@@ -76,7 +77,20 @@ def test_the_second_pass_has_no_queries_or_keys_and_reads_each_weight_with_the_f
                 lambda _, x, name=name: seen.update({name: x[0].numel() // WIDTH})
             )
     model(**make_batch())
-    assert list(seen.values()) == [2 * 4 * 7, 4 * 7]  # self-attention, and then cross-attention
+    # Self-attention, and then cross-attention. The two shortest pairs fit in the row of the longest.
+    rows = 3 if ON_HOST and family in ("t5", "mt5", "umt5") else 4
+    assert list(seen.values()) == [2 * rows * 7, rows * 7]
+
+
+@given(st.lists(st.tuples(st.integers(1, 9), st.integers(0, 7)), min_size=2, max_size=6), st.booleans())
+def test_sentences_that_share_a_row_keep_their_own_loss(lengths, left):
+    torch.manual_seed(len(lengths))
+    sources, targets = torch.tensor([(9, 7), *lengths]).T[..., None]
+    mask = (torch.arange(9) < sources).flip([1] * left)
+    labels = torch.randint(3, VOCABULARY, (len(mask), 7)).masked_fill(torch.arange(7) >= targets, -100)
+    labels[1, 0] = -100
+    batch = {"input_ids": torch.randint(3, VOCABULARY, mask.shape), "attention_mask": mask, "labels": labels}
+    assert_same(build("t5", 1), {name: x.to(DEVICE) for name, x in batch.items()})
 
 
 @pytest.mark.parametrize(
@@ -96,13 +110,15 @@ def test_other_configurations(family, settings):
 
 
 @each_layout
-@pytest.mark.parametrize("layout", ["one sentence", "no mask", "own decoder inputs"])
+@pytest.mark.parametrize("layout", ["one sentence", "no mask", "a hole in the source", "own decoder inputs"])
 def test_any_batch(family, layout):
     model, batch = build(family), make_batch()
     if layout == "one sentence":
         batch = {name: x[1:2] for name, x in batch.items()}
     elif layout == "no mask":
         del batch["attention_mask"]
+    elif layout == "a hole in the source":
+        batch["attention_mask"][0, 2:5] = 0
     else:
         batch["decoder_input_ids"] = torch.randint_like(batch["labels"], 3, VOCABULARY)
         batch["decoder_attention_mask"] = torch.tensor([1, 1, 0, 1, 1, 1, 1], device=DEVICE).expand(4, -1)
@@ -110,8 +126,7 @@ def test_any_batch(family, layout):
 
 
 def test_fsmts_own_shift_turns_padding_into_labels_which_count_as_they_do_in_the_stock_model():
-    model, batch = build("fsmt"), make_batch()
-    del batch["teacher_nll"]
+    model, batch = build("fsmt"), make_batch("plain")
     batch["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(batch["labels"])
     assert_same(model, batch)
 

@@ -55,7 +55,7 @@ def build(family, **settings):
     return model.to(DEVICE, torch.float32 if fused else torch.float64).train()
 
 
-def make_batch():
+def make_batch(objective="cfe"):
     mask = torch.arange(9) < torch.tensor([[9], [4], [6], [1]])
     counted = torch.arange(7) < torch.tensor([[5], [7], [1], [3]])
     labels = torch.randint(3, VOCABULARY, counted.shape).masked_fill(~counted, -100)
@@ -68,6 +68,11 @@ def make_batch():
             ~counted, math.nan
         ),
     }
+    if objective == "plain":
+        del batch["teacher_nll"]
+    if objective == "groups":
+        batch["groups"] = torch.tensor([0, 0, 1, 1, 1, 0, 0]).expand(4, -1)
+        batch["teacher_nll"][:, 1] = math.inf
     return {name: x.to(DEVICE) for name, x in batch.items()}
 
 
@@ -100,6 +105,14 @@ def gradients(model):
     return {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
 
 
+def assert_gradients_agree(model, stock):
+    """In float32, each against its own norm."""
+    ours, theirs = gradients(model), gradients(stock)
+    assert ours.keys() == theirs.keys()
+    for name, wanted in theirs.items():
+        assert (ours[name] - wanted).norm() <= 1e-4 * wanted.norm() + 1e-6, name
+
+
 def assert_patch_changes_nothing(stock, batch):
     assert_same(stock, patch(copy.deepcopy(stock)), batch)
 
@@ -107,13 +120,7 @@ def assert_patch_changes_nothing(stock, batch):
 @each_family
 @pytest.mark.parametrize("objective", ["plain", "cfe", "groups"])
 def test_loss_and_gradients_equal_stock(family, objective):
-    batch = make_batch()
-    if objective == "plain":
-        del batch["teacher_nll"]
-    if objective == "groups":
-        batch["groups"] = torch.tensor([0, 0, 1, 1, 1, 0, 0], device=DEVICE).expand(4, -1)
-        batch["teacher_nll"][:, 1] = math.inf
-    assert_patch_changes_nothing(build(family), batch)
+    assert_patch_changes_nothing(build(family), make_batch(objective))
 
 
 @each_family

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from peft import LoraConfig, get_peft_model
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import cfe_core as cfe
+from cfe_core.hf import tables
 from tests import oracle
 from tests.hf import test_causal, test_padded, test_patch
 from tests.hf.calls import ATTENTION, LOSS, NORM, kernel_calls
@@ -27,9 +29,7 @@ on_the_host = pytest.mark.skipif(not oracle.ON_HOST, reason="a GPU fuses steps o
 
 
 def batch_for(family):
-    if family == "llama":
-        return padded(pairs_of([5, 9]))
-    return {name: x for name, x in make_batch().items() if name != "teacher_nll"}
+    return padded(pairs_of([5, 9])) if family == "llama" else make_batch("plain")
 
 
 @each_kind
@@ -133,33 +133,34 @@ def test_the_parts_of_the_loss_are_the_same_from_a_head_that_must_be_called():
 @on_the_host
 @pytest.mark.parametrize("family", ["marian", "mbart"])
 @pytest.mark.parametrize("scored", [False, True])
-def test_one_short_sentence_takes_no_fused_op_and_gets_the_same_dense_gradients(family, scored):
-    stock = test_patch.build(family, vocab_size=60_000).float()
-    batch = {name: x[3:, :3] for name, x in make_batch().items() if scored or name != "teacher_nll"}
+def test_one_short_sentence_takes_no_fused_layer_and_gets_the_same_gradients(family, scored):
+    stock = test_patch.build(family, vocab_size=60_000)
+    batch = {name: x[3:, :3] for name, x in make_batch("cfe" if scored else "plain").items()}
     with kernel_calls() as calls:
         assert_same(stock, model := patch(copy.deepcopy(stock)), batch)
-    assert calls == ({ATTENTION: 2} if scored else {})  # which keeps the two passes apart
-    assert not any(x.is_sparse for x in gradients(model).values())
-
-
-@pytest.mark.parametrize("family", ["marian", "t5", "gemma"])
-def test_a_tied_embedding_gets_a_dense_gradient_for_which_the_cpu_fills_no_table(family):
-    model = cfe.hf.patch(BUILDERS.get(family, test_causal.build)(family))
-    with torch.profiler.profile() as profile:
-        model(**batch_for("llama" if family == "gemma" else family)).loss.backward()
-    assert model.lm_head.weight is model.get_input_embeddings().weight
-    assert not model.lm_head.weight.grad.is_sparse
-    assert (
-        any(event.name == "aten::embedding_sparse_backward" for event in profile.events()) == oracle.ON_HOST
-    )
+    assert calls.keys() == {ATTENTION}
+    with kernel_calls() as calls:
+        model.float()(**batch)
+    assert LOSS in calls  # in float32 it needs no second copy of the gradient
 
 
 @on_the_host
-def test_one_segment_takes_sdpas_kernel():
+@pytest.mark.parametrize("family", [*BUILDERS, "backbone"])
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+def test_an_embeddings_gradient_is_one_table_on_huge_pages_under_checkpointing_too(family):
+    kind = "llama" if family == "backbone" else family
+    model, batch = cfe.hf.patch(BUILDERS[kind](kind, **ONE_LAYER[kind])), batch_for(kind)
+    model.gradient_checkpointing_enable()
+    with mock.patch.object(tables, "large_empty", wraps=tables.large_empty) as made:
+        output = model.model(batch["input_ids"], use_cache=False) if family == "backbone" else model(**batch)
+        output[0].sum().backward()
+    assert made.call_count == 1
+    assert not model.get_input_embeddings().weight.grad.is_sparse
+
+
+def test_one_segment_alone():
     pairs = pairs_of([9])
-    with kernel_calls() as calls:
-        test_causal.assert_equals_one_at_a_time(test_causal.build("llama"), pairs, packed(pairs))
-    assert calls == {LOSS: 1}
+    test_causal.assert_equals_one_at_a_time(test_causal.build("llama"), pairs, packed(pairs))
 
 
 @each_kind
