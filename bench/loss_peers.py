@@ -93,7 +93,9 @@ ON_A_GPU = {
     "Cut Cross-Entropy, exact": functools.partial(cut, filter_eps=None),
     "quack": quack,
 }
-COMPILER_OPTIONS = {"compiled": {}, "compiled, auto chunker": {"auto_chunker.enable": True}}
+# By default it chunks only logits that are eight times their inputs, and so in almost none of our cases.
+AUTO_CHUNKER = {"auto_chunker.enable": True, "auto_chunker.amplify_ratio_threshold": 0}
+COMPILER_OPTIONS = {"compiled": {}, "compiled, auto chunker": AUTO_CHUNKER}
 
 
 def cfe(loss, target, teacher, smoothing, margin, groups=None):
