@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cfe_core.ops.attention_in_place import attend_in_place, lengths_in_place
+from cfe_core.ops import attention_sdpa
 from cfe_core.ops.checks import (
     check_count,
     check_finite,
@@ -18,7 +18,6 @@ from cfe_core.ops.checks import (
 from cfe_core.ops.dropout import draw_seed
 from cfe_kernels import backend
 from cfe_kernels.attention_call import AttentionCall
-from cfe_kernels.portable import attention_sdpa
 from cfe_kernels.precision import wide
 
 
@@ -28,7 +27,7 @@ class Segments(NamedTuple):
     layout: list[Tensor]  # what the back end derives from the offsets
     longest: tuple[int, int]  # of the queries and of the keys; any upper bound
     causal: bool
-    in_place: attention_sdpa.Lengths | None = None  # on the CPU, if SDPA's kernel can take every segment
+    lengths: attention_sdpa.Lengths | None = None  # on the CPU, if SDPA's kernel can take every segment
 
     @staticmethod
     def of(
@@ -41,8 +40,8 @@ class Segments(NamedTuple):
         """For the device and the back end of `like`. Offsets on the CPU never make a device wait."""
         kernels = backend(like)
         layout = kernels.attention_layout(offsets, rows, longest, causal, like.device)
-        in_place = lengths_in_place(offsets, rows, longest, causal) if kernels.on_host(like) else None
-        return Segments(layout, longest, causal, in_place)
+        lengths = attention_sdpa.lengths_of(offsets, rows, longest, causal) if kernels.on_host(like) else None
+        return Segments(layout, longest, causal, lengths)
 
     def attend(self, projections: Sequence[Tensor], heads: int, dropout_p: float, scale: float) -> Tensor:
         """`varlen_attention` on arguments that are known to fit, perhaps joined as in `AttentionCall`."""
@@ -79,7 +78,7 @@ def varlen_attention(
     if q.shape[1] % k.shape[1]:
         raise ValueError(f"q's heads must be a multiple of k's; got {q.shape[1]} and {k.shape[1]}")
     check_tensor("cu_seqlens_q", cu_seqlens_q, device=q.device, integer=True)
-    if cu_seqlens_q.dim() != 1 or len(cu_seqlens_q) == 0:
+    if cu_seqlens_q.dim() != 1 or cu_seqlens_q.shape[0] == 0:
         raise ValueError(f"cu_seqlens_q must be [segments + 1]; got shape {list(cu_seqlens_q.shape)}")
     check_tensor("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape, q.device, integer=True)
     longest = check_count("max_seqlen_q", max_seqlen_q), check_count("max_seqlen_k", max_seqlen_k)
@@ -90,10 +89,9 @@ def varlen_attention(
 
     offsets, rows = (cu_seqlens_q, cu_seqlens_k), (q.shape[0], k.shape[0])
     readable = not torch.compiler.is_compiling() and backend(q).on_host(q)
-    in_place = lengths_in_place(offsets, rows, longest, causal) if readable else None
-    return _attend(
-        (q, k, v), Segments([], longest, bool(causal), in_place), offsets, q.shape[1], dropout_p, scale
-    )
+    lengths = attention_sdpa.lengths_of(offsets, rows, longest, causal) if readable else None
+    segments = Segments([], longest, bool(causal), lengths)
+    return _attend((q, k, v), segments, offsets, q.shape[1], dropout_p, scale)
 
 
 def _attend(
@@ -107,13 +105,17 @@ def _attend(
     """Given `offsets`, the segments have no layout yet: a small call would spend most of its time on it."""
     dtype = product_dtype(**dict(zip("qkv", projections, strict=False)))
     projections = [x if x.dtype == dtype else x.to(dtype) for x in projections]
-    (layout, longest, causal, in_place), q = segments, projections[0]
+    (layout, longest, causal, lengths), q = segments, projections[0]
     traced = torch.compiler.is_compiling() or q.is_meta
-    if in_place and not (traced or p) and scale > 0 and attention_sdpa.is_faster(in_place, q, heads):
-        return attend_in_place(projections, heads, in_place, causal, scale)
-    # A layout's shapes may depend on the offsets' values, so under the compiler each pass derives its own.
+    lengths = None if traced or p or scale <= 0 else lengths
+    way = lengths and attention_sdpa.fastest_way(lengths, projections)
+    if lengths and way == "in place":
+        return attention_sdpa.in_place(projections, heads, lengths, causal, scale)
     if offsets:
+        # A layout's shapes may depend on the offsets' values, so under the compiler each pass makes its own.
         layout = list(offsets) if traced else _layout(offsets, projections, longest, causal)
+    if way == "gathered":
+        return attention_sdpa.Gathered.apply(layout, heads, causal, scale, *projections)
     settings = heads, *longest, causal, scale, p, traced and bool(offsets)
     return _attention(projections, layout, draw_seed(p, q), *settings)[0]
 

@@ -8,24 +8,26 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cfe_core as cfe
+from cfe_core.ops import attention_sdpa
 from cfe_core.ops.attention import Segments
-from cfe_kernels.portable import attention_sdpa
+from cfe_core.ops.attention_sdpa import fastest_way
 from tests import oracle
 from tests.launches import Launches
 from tests.oracle import DEVICE, INTERPRETED, ON_HOST, assert_accurate, each_dtype, randn
 
-each_way = pytest.mark.parametrize("in_place", [False, True][: 1 + ON_HOST])
+WAYS = [None, "gathered"][: 1 + ON_HOST]
+each_way = pytest.mark.parametrize("way", WAYS)
 
 
-def served(in_place):
-    """Whether SDPA gets the segments that it can take, whichever way would be faster."""
-    return mock.patch.object(attention_sdpa, "is_faster", lambda *_: in_place)
+def served(way):
+    """How segments that SDPA can take are attended, whichever way would be faster. None is the back end."""
+    return mock.patch.object(attention_sdpa, "fastest_way", lambda *_: way)
 
 
 @pytest.fixture(autouse=True, scope="module")
 def by_the_back_end():
     """Unless a test asks otherwise, since a CPU would hand most of these small calls to SDPA."""
-    with served(in_place=False):
+    with served(None):
         yield
 
 
@@ -69,7 +71,7 @@ def test_every_head_size(dtype, head_dim):
 
 
 @each_dtype
-@pytest.mark.parametrize("spare", [0, 3])
+@pytest.mark.parametrize(("way", "spare"), [("in place", 0), ("gathered", 3)])
 @pytest.mark.parametrize(
     ("lengths", "causal"),
     [
@@ -80,18 +82,35 @@ def test_every_head_size(dtype, head_dim):
     ],
 )
 @pytest.mark.skipif(not ON_HOST, reason="only the CPU hands segments to SDPA")
-def test_segments_that_sdpa_can_take_need_no_layout(monkeypatch, dtype, spare, lengths, causal):
-    monkeypatch.delattr(oracle.KERNELS, "attention_layout")
+def test_the_short_cuts_through_sdpa(dtype, way, spare, lengths, causal):
     ours, plain, inputs = problem(lengths, dtype, spare=spare)
-    with served(in_place=True):
+    with served(way):
         assert ours(*inputs).is_contiguous()
         assert_accurate(lambda *x: ours(*x, causal=causal), lambda *x: plain(*x, causal=causal), inputs)
 
 
+@pytest.mark.parametrize(
+    ("lengths", "spare", "dtype", "way"),
+    [
+        ([5, 9], 0, torch.bfloat16, "in place"),
+        ([5, 9], 1, torch.float32, "gathered"),
+        ([200, 300] * 20, 0, torch.bfloat16, "in place"),
+        ([5] * 40, 0, torch.float32, "in place"),
+        ([5] * 40, 0, torch.bfloat16, None),
+        ([5, 9] * 20, 0, torch.float32, "gathered"),
+        ([5, 9] * 20, 0, torch.bfloat16, None),
+    ],
+)
+def test_only_segments_that_cover_all_rows_stay_in_place(lengths, spare, dtype, way):
+    assert fastest_way((lengths, lengths), [torch.empty(sum(lengths) + spare, 3, 1, dtype=dtype)]) == way
+
+
 @pytest.mark.skipif(INTERPRETED, reason="too slow")
-def test_more_sentences_than_a_bucket_holds():
+@each_way
+def test_more_sentences_than_a_bucket_holds(way):
     ours, plain, inputs = problem(torch.randint(25, 41, (150, 2)).tolist(), torch.float64, heads=2)
-    assert_accurate(ours, plain, inputs)
+    with served(way):
+        assert_accurate(ours, plain, inputs)
 
 
 def test_scores_far_apart_neither_overflow_nor_vanish():
@@ -100,9 +119,9 @@ def test_scores_far_apart_neither_overflow_nor_vanish():
 
 
 @each_way
-def test_a_negative_scale(in_place):
+def test_a_negative_scale(way):
     ours, plain, inputs = problem([(130, 130)], heads=1, kv_heads=1)
-    with served(in_place):
+    with served(way):
         found, expected = (f(*inputs, causal=True, scale=-0.3) for f in (ours, plain))
     torch.testing.assert_close(found, expected)
 
@@ -118,12 +137,12 @@ def test_many_queries_for_few_keys_are_summed_in_float32():
     st.integers(1, 40) if DEVICE.type == "cpu" else st.just(24),  # each size is another compilation
     st.booleans(),
     st.integers(0, 2),
-    st.booleans(),
+    st.sampled_from(WAYS),
 )
-def test_any_segments(lengths, heads, head_dim, causal, spare, in_place):
+def test_any_segments(lengths, heads, head_dim, causal, spare, way):
     torch.manual_seed(head_dim)
     ours, plain, inputs = problem(lengths, torch.float32, *heads, head_dim, spare)
-    with served(in_place):
+    with served(way):
         found = oracle.differentiate(lambda *x: ours(*x, causal=causal, scale=0.3), inputs)
     torch.testing.assert_close(
         found,
@@ -139,9 +158,9 @@ def test_any_segments(lengths, heads, head_dim, causal, spare, in_place):
     st.integers(0, 3),
     st.sampled_from([math.nan, math.inf, 1.0]),
     st.sampled_from([0.0, 0.3]),
-    st.booleans(),
+    st.sampled_from(WAYS),
 )
-def test_changing_one_segment_and_the_spare_rows_changes_no_other_bit(lengths, changed, value, p, in_place):
+def test_changing_one_segment_and_the_spare_rows_changes_no_other_bit(lengths, changed, value, p, way):
     ours, _, inputs = problem(lengths, heads=2)
     upstream = torch.randn_like(inputs[0])
     owners = [torch.tensor([*side, 3]) for side in zip(*lengths, strict=True)]
@@ -150,10 +169,8 @@ def test_changing_one_segment_and_the_spare_rows_changes_no_other_bit(lengths, c
 
     def run():
         torch.manual_seed(1)
-        with served(in_place):
-            return oracle.differentiate(
-                lambda *x: ours(*x, dropout_p=p, causal=not in_place), inputs, upstream
-            )
+        with served(way):
+            return oracle.differentiate(lambda *x: ours(*x, dropout_p=p, causal=not way), inputs, upstream)
 
     clean = run()
     for x, kept in zip((upstream, *inputs), others, strict=True):
@@ -165,12 +182,12 @@ def test_changing_one_segment_and_the_spare_rows_changes_no_other_bit(lengths, c
 
 @pytest.mark.parametrize("joined", [[4, 2, 2], [4, 4], [8]], ids=["apart", "kv", "qkv"])
 @each_way
-def test_projections_may_come_joined_and_are_read_in_place(joined, in_place):
+def test_projections_may_come_joined_and_are_read_in_place(joined, way):
     _, plain, _ = problem([(20, 20), (7, 7)])
     offsets = torch.tensor([0, 20, 27])
     qkv = randn(30, 8, 16)
     segments = Segments.of((offsets, offsets), (30, 30), (20, 20), False, qkv)
-    with served(in_place):
+    with served(way):
         assert_accurate(
             lambda x: segments.attend(x.split(joined, 1), 4, 0.0, 0.25),
             lambda x: plain(*x.split([4, 2, 2], 1)),
@@ -183,9 +200,9 @@ def test_projections_may_come_joined_and_are_read_in_place(joined, in_place):
 
 @pytest.mark.parametrize("order", [(1, 0, 2), (2, 1, 0), (0, 2, 1)], ids=str)
 @each_way
-def test_any_strides(order, in_place):
+def test_any_strides(order, way):
     ours, plain, inputs = problem([(20, 20), (7, 9)] + [(130, 130)] * (not INTERPRETED), heads=2)
-    with served(in_place):
+    with served(way):
         assert_accurate(ours, plain, [x.permute(order).contiguous().permute(order) for x in inputs])
 
 
@@ -219,7 +236,7 @@ def test_dropout_drops_probabilities_independently_and_the_same_ones_in_backward
 
     def dropped(*qkv):
         torch.manual_seed(3)
-        with served(in_place=True):  # SDPA has no dropout
+        with served("gathered"):  # SDPA has no dropout
             return ours(*qkv, dropout_p=0.25)
 
     kept = dropped(q, k, v) != 0
@@ -257,7 +274,7 @@ def test_bad_offsets_raise_or_make_every_result_nan(change, message):
     given = arguments(**change)
     inputs = [given.pop(name) for name in "qkv"]
     if ON_HOST or not oracle.KERNELS.has_static_layout():
-        with served(in_place=True), pytest.raises(ValueError, match=message):
+        with served("gathered"), pytest.raises(ValueError, match=message):
             cfe.varlen_attention(*inputs, **given)
     else:
         results = oracle.differentiate(lambda *x: cfe.varlen_attention(*x, **given), inputs)

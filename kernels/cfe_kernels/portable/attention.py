@@ -7,15 +7,13 @@ or wider. The backward pass recomputes the probabilities, a tile of queries at a
 a segment's length. On the CPU, a long segment without dropout goes to the kernel behind SDPA.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from cfe_kernels.attention_call import AttentionCall
-from cfe_kernels.portable import attention_sdpa
-from cfe_kernels.portable.attention_layout import TILE, Layout
+from cfe_kernels.portable.attention_layout import TILE, Bucket, Layout, with_spare_row, write_rows
 from cfe_kernels.portable.dropout import Masks, keep_scale
 from cfe_kernels.portable.memory import on_host
 from cfe_kernels.precision import wide
@@ -48,11 +46,7 @@ class _Vectors:
         return dense.float() if dense.dtype == torch.float16 else dense
 
     def write(self, rows: Tensor, dense: Tensor) -> None:
-        vectors, dense = self._vectors, dense.view(-1, self._width).to(self._vectors.dtype)
-        if dense.is_cpu and self._width * dense.itemsize % 16 == 0:
-            # `index_copy_` moves one element at a time, so it gets the widest.
-            vectors, dense = vectors.view(torch.complex128), dense.view(torch.complex128)
-        vectors.index_copy_(0, self._index(rows), dense)
+        write_rows(self._vectors, self._index(rows), dense.view(-1, self._width).to(self._vectors.dtype))
 
 
 class _Tile(NamedTuple):
@@ -77,50 +71,25 @@ class _Tile(NamedTuple):
         return scores.softmax(-1)
 
 
-class _Bucket(NamedTuple):
-    tiles: list[_Tile]
-    key_reads: Tensor  # [segments, 1, slots], as is the next
-    key_writes: Tensor
+def _tiles(bucket: Bucket) -> list[_Tile]:
+    whole = _Tile(bucket.reads, bucket.writes, bucket.visible.unsqueeze(3))
+    return [whole] if whole.reads.shape[2] <= TILE else list(map(_Tile, *(x.split(TILE, 2) for x in whole)))
 
 
-class _Long(NamedTuple):
-    """A segment that goes to SDPA."""
-
-    rows: slice
-    key_rows: slice
-    lengths: attention_sdpa.Lengths
-
-    def of(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
-        return q[self.rows], k[self.key_rows], v[self.key_rows]
-
-
-def _plan(call: AttentionCall) -> tuple[list[_Bucket], list[_Long]]:
+def _plan(call: AttentionCall) -> tuple[Layout, list[Bucket], list[tuple[slice, slice]]]:
+    """With the buckets, and the queries and keys of each segment that goes to SDPA instead."""
     layout, buckets, long = Layout(*call.layout), [], []
-    table = layout.buckets.tolist()
-    q_sizes, k_sizes = ([row[0] * row[side] for row in table] for side in (1, 2))
-    by_query = (x.split_with_sizes(q_sizes) for x in (*layout.queries, layout.visible))
-    by_key = (x.split_with_sizes(k_sizes) for x in layout.keys)
-    for (segments, q_slots, k_slots, first_q, first_k), *parts in zip(table, *by_query, *by_key, strict=True):
-        if first_q >= 0 and not call.p and call.scale > 0 and on_host(layout.keys):
-            rows, key_rows = slice(first_q, first_q + q_slots), slice(first_k, first_k + k_slots)
-            long.append(_Long(rows, key_rows, ([q_slots], [k_slots])))
-            continue
-        reads, writes, visible, *keys = (x.view(segments, 1, -1) for x in parts)
-        whole = _Tile(reads, writes, visible.unsqueeze(3))
-        tiles = [whole] if q_slots <= TILE else list(map(_Tile, *(x.split(TILE, 2) for x in whole)))
-        buckets.append(_Bucket(tiles, *keys))
-    return buckets, long
+    for bucket in layout.buckets():
+        if bucket.first and not call.p and call.scale > 0 and on_host(bucket.reads):
+            (first_q, first_k), rows, key_rows = bucket.first, bucket.reads.numel(), bucket.key_reads.numel()
+            long.append((slice(first_q, first_q + rows), slice(first_k, first_k + key_rows)))
+        else:
+            buckets.append(bucket)
+    return layout, buckets, long
 
 
-def _with_spare_row(x: Tensor) -> Tensor:
-    return x.new_empty(x.shape[0] + 1, *x.shape[1:])
-
-
-def _finished(results: Sequence[Tensor], parts: Sequence[Tensor], layout: Layout) -> list[Tensor]:
-    """Zeroes the blank rows of `parts`, which are q's, k's and v's of the results, and cuts the spare row."""
-    for x, blank in zip(parts, (layout.blank_queries, layout.blank_keys, layout.blank_keys), strict=False):
-        x.index_fill_(0, blank, 0)
-    return [x.resize_(x.shape[0] - 1, *x.shape[1:]) for x in results]  # a view could not be changed in place
+def _as_batch(x: Tensor, rows: slice) -> Tensor:
+    return (x[rows] if x.stride(2) == 1 else x[rows].contiguous()).transpose(0, 1)[None]
 
 
 def attention_forward(call: AttentionCall) -> tuple[Tensor, Tensor, Tensor]:
@@ -128,38 +97,40 @@ def attention_forward(call: AttentionCall) -> tuple[Tensor, Tensor, Tensor]:
 
     One is [2, heads, rows], in float32 or wider. The other is two int64 with dropout, and else empty.
     """
-    (q, k, v), (buckets, long) = call.split(call.projections), _plan(call)
+    (q, k, v), (layout, buckets, long) = call.split(call.projections), _plan(call)
     masks = None if call.seed is None else Masks(call.seed, call.p, q.device)
-    out, stats = _with_spare_row(q), q.new_zeros(2, call.heads, len(q), dtype=wide(q.dtype))
+    out, stats = with_spare_row(q, q.shape), q.new_zeros(2, call.heads, len(q), dtype=wide(q.dtype))
     all_q, all_k, all_v, all_out = (_Vectors(x, k.shape[1]) for x in (q, k, v, out))
-    for tiles, key_reads, _ in buckets:
-        keys, values = all_k.read(key_reads), all_v.read(key_reads)
-        for tile in tiles:
+    for bucket in buckets:
+        keys, values = all_k.read(bucket.key_reads), all_v.read(bucket.key_reads)
+        for tile in _tiles(bucket):
             weights = tile.probabilities(all_q.read(tile.reads), keys, call.scale)
             if masks:
                 weights.mul_(masks.draw(weights.shape)).mul_(keep_scale(call.p))
             all_out.write(tile.writes, torch.bmm(weights.to(values.dtype), values))
 
-    for segment in long:
-        qkv, room = segment.of(q, k, v), out[segment.rows]
-        (stats[:1, :, segment.rows],) = attention_sdpa.forward(
-            qkv, room, segment.lengths, call.causal, call.scale
+    for rows, key_rows in long:
+        segment = map(_as_batch, (q, k, v), (rows, key_rows, key_rows))
+        mixed, stats[:1, :, rows] = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            *segment, 0.0, call.causal, scale=call.scale
         )
-    return _finished([out], [out], Layout(*call.layout))[0], stats, call.no_draws()
+        _as_batch(out, rows).copy_(mixed)
+    return layout.finish([out], [out])[0], stats, call.no_draws()
 
 
 def attention_backward(
     call: AttentionCall, d_out: Tensor, out: Tensor, stats: Tensor, draws: Tensor
 ) -> list[Tensor]:
     """The gradient of each of the call's projections, given the results of `attention_forward`."""
-    (q, k, v), (buckets, long) = call.split(call.projections), _plan(call)
+    (q, k, v), (layout, buckets, long) = call.split(call.projections), _plan(call)
     masks = None if call.seed is None else Masks(call.seed, call.p, q.device)
-    gradients = [_with_spare_row(x) for x in call.projections]
+    gradients = [with_spare_row(x, x.shape) for x in call.projections]
     d_qkv = call.split(gradients)
     all_q, all_k, all_v, all_d_out = (_Vectors(x, k.shape[1]) for x in (q, k, v, d_out))
     all_d_q, all_d_k, all_d_v = (_Vectors(x, k.shape[1]) for x in d_qkv)
-    for tiles, key_reads, key_writes in buckets:
-        keys, values = all_k.read(key_reads), all_v.read(key_reads)
+    for bucket in buckets:
+        tiles = _tiles(bucket)
+        keys, values = all_k.read(bucket.key_reads), all_v.read(bucket.key_reads)
         for number, tile in enumerate(tiles):
             queries, upstream = all_q.read(tile.reads), all_d_out.read(tile.reads)
             weights = probabilities = tile.probabilities(queries, keys, call.scale)
@@ -176,12 +147,14 @@ def attention_backward(
                 d_keys, d_values = parts if len(tiles) == 1 else (x.to(wide(x.dtype)) for x in parts)
             else:
                 torch._foreach_add_([d_keys, d_values], parts)
-        all_d_k.write(key_writes, d_keys)
-        all_d_v.write(key_writes, d_values)
+        all_d_k.write(bucket.key_writes, d_keys)
+        all_d_v.write(bucket.key_writes, d_values)
 
-    for segment in long:
-        results = out[segment.rows], [stats[:1, :, segment.rows]], d_out[segment.rows]
-        attention_sdpa.backward(
-            segment.of(q, k, v), *results, segment.of(*d_qkv), segment.lengths, call.causal, call.scale
+    for rows, key_rows in long:
+        segment = map(_as_batch, (d_out, q, k, v, out), (rows, rows, key_rows, key_rows, rows))
+        parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *segment, stats[:1, :, rows], 0.0, call.causal, scale=call.scale
         )
-    return _finished(gradients, d_qkv, Layout(*call.layout))
+        for whole, place, part in zip(d_qkv, (rows, key_rows, key_rows), parts, strict=True):
+            _as_batch(whole, place).copy_(part)
+    return layout.finish(gradients, d_qkv)

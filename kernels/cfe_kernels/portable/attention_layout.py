@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,19 +21,61 @@ class _Limits(NamedTuple):
     slots: int  # of the queries and the keys together
 
 
-_IN_CACHE, _FEW_LAUNCHES = _Limits(1 << 12, 1 << 16, 1 << 12), _Limits(1 << 16, 1 << 17, 1 << 17)
+_IN_CACHE, _FEW_LAUNCHES = _Limits(1 << 11, 1 << 16, 1 << 12), _Limits(1 << 16, 1 << 17, 1 << 17)
+
+
+class Bucket(NamedTuple):
+    """Its part of a layout. Each tensor is [segments, 1, slots]."""
+
+    first: (
+        tuple[int, int] | None
+    )  # its first query and key, if it is one long segment with a mask that SDPA has
+    reads: Tensor
+    writes: Tensor
+    visible: Tensor
+    key_reads: Tensor
+    key_writes: Tensor
 
 
 class Layout(NamedTuple):
-    # [buckets, 5] on the CPU: segments; query slots and key slots of each; the first query and key.
-    # The last two are −1 unless the bucket is one long segment with a mask that SDPA has.
-    buckets: Tensor
+    table: (
+        Tensor  # [buckets, 5] on the CPU: segments; query slots and key slots of each; `Bucket.first`, or −1
+    )
     # [2, slots]: the row that each slot reads, and the one that it writes. Padding writes a spare, last row.
     queries: Tensor
     keys: Tensor
     visible: Tensor  # how many keys each query slot sees, in float32; 0 for padding
     blank_queries: Tensor  # the rows that no slot writes
     blank_keys: Tensor
+
+    def buckets(self) -> Iterator[Bucket]:
+        table = self.table.tolist()
+        q_sizes, k_sizes = ([row[0] * row[side] for row in table] for side in (1, 2))
+        by_query = (x.split_with_sizes(q_sizes) for x in (*self.queries.unbind(), self.visible))
+        by_key = (x.split_with_sizes(k_sizes) for x in self.keys.unbind())
+        for (segments, _, _, first_q, first_k), *parts in zip(table, *by_query, *by_key, strict=True):
+            yield Bucket(
+                (first_q, first_k) if first_q >= 0 else None, *(x.view(segments, 1, -1) for x in parts)
+            )
+
+    def finish(self, results: list[Tensor], parts: Sequence[Tensor]) -> list[Tensor]:
+        """Zeroes the blank rows in `parts`, the views of q, k and v in `results`, and cuts the spare row."""
+        for x, blank in zip(parts, (self.blank_queries, self.blank_keys, self.blank_keys), strict=False):
+            x.index_fill_(0, blank, 0)
+        # Not by slicing, since autograd forbids changing such a view in place.
+        return [x.resize_(x.shape[0] - 1, *x.shape[1:]) for x in results]
+
+
+def with_spare_row(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """Room for results that `write_rows` fills and `Layout.finish` completes."""
+    return like.new_empty(shape[0] + 1, *shape[1:])
+
+
+def write_rows(room: Tensor, rows: Tensor, values: Tensor) -> None:
+    if room.is_cpu and room.shape[-1] * room.itemsize % 16 == 0:
+        # `index_copy_` moves one element at a time, so it gets the widest.
+        room, values = room.view(torch.complex128), values.view(torch.complex128)
+    room.index_copy_(0, rows, values)
 
 
 def has_static_layout() -> bool:
