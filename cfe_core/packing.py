@@ -18,6 +18,7 @@ from numpy.typing import ArrayLike
 
 _TRADES = 64
 _SPARE = 2000  # the mix may cost one row in so many
+_FEW = 512  # values that are sorted sooner than narrowed
 _MOST_TOKENS = 2**62  # running sums must stay within int64
 
 
@@ -92,7 +93,7 @@ def _deal(ends: np.ndarray, rows: int) -> np.ndarray:
     cuts = ends.searchsorted(shares)
     cuts -= shares - ends[cuts - 1] < ends[cuts] - shares
     cuts = np.concatenate([[0], cuts, [len(ends) - 1]])
-    return cuts[np.diff(cuts, prepend=-1) > 0]
+    return cuts[np.concatenate([[True], cuts[1:] > cuts[:-1]])]
 
 
 def _trade(
@@ -107,7 +108,7 @@ def _trade(
     for _ in range(_TRADES):
         if excess.max() <= 0:
             return True
-        uneven = np.flatnonzero(excess != 0)
+        uneven = (excess != 0).nonzero()[0]
         starts, counts, excess = starts[uneven], counts[uneven], excess[uneven]
         places = starts + (rng.random(len(starts)) * counts).astype(np.int64)
         given = sizes[places]
@@ -215,7 +216,7 @@ def _narrow(values: np.ndarray) -> np.ndarray:
 
 def _ranking(values: np.ndarray) -> np.ndarray:
     """Stable, since the order of ties would otherwise differ between processors."""
-    return _narrow(values - values.min()).argsort(kind="stable")
+    return (values if len(values) < _FEW else _narrow(values - values.min())).argsort(kind="stable")
 
 
 def _integer(name: str, value: Any, least: int) -> int:
