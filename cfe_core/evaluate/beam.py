@@ -36,15 +36,16 @@ def beam_search(
         options = options | {"length_penalty": 1.0, "early_stopping": False}  # or `generate` warns of them
     was_training = model.training
     try:
-        return model.eval().generate(
+        return (model.eval() if was_training else model).generate(
             input_ids=padded.where(mask, pad_id),
             attention_mask=mask.long(),
             custom_generate=_loop,
-            cache_implementation=None,  # a static one cannot lose rows
+            cache_implementation=None,  # a quantized one cannot lose rows
             **options,
         )
     finally:
-        model.train(was_training)
+        if was_training:
+            model.train()
 
 
 def _loop(

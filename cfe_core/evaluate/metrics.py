@@ -6,15 +6,14 @@ from functools import partial
 from itertools import pairwise
 
 import numpy as np
-from sacrebleu.metrics import BLEU
 from sacrebleu.metrics.base import Metric
 
 from cfe_core.data.corpus import document_offsets
-from cfe_core.evaluate.chrf import ChrF
 from cfe_core.evaluate.languages import bleu_tokenizer
+from cfe_core.evaluate.ngrams import Bleu, ChrF
 from cfe_core.evaluate.tally import Lines, Tally
 
-_LINES_AT_ONCE = 1000  # a reference's n-grams take hundreds of times its size
+_LINES_AT_ONCE = 1000  # counting takes many times a text's size
 
 
 @dataclass(frozen=True)
@@ -66,9 +65,9 @@ class Overlap:
     ) -> None:
         self._references, self._documents = references, documents
         tokenize = tokenize or bleu_tokenizer(references[0], target_lang)
-        if tokenize not in BLEU.TOKENIZERS:
-            raise ValueError(f"--tokenize is {tokenize!r}: expected one of {', '.join(BLEU.TOKENIZERS)}")
-        self._bleu = partial(BLEU, tokenize=tokenize, force=True)  # `force` only silences a hint
+        if tokenize not in Bleu.TOKENIZERS:
+            raise ValueError(f"--tokenize is {tokenize!r}: expected one of {', '.join(Bleu.TOKENIZERS)}")
+        self._bleu = partial(Bleu, tokenize=tokenize)
         try:
             self._bleu()
         except RuntimeError:  # which only MeCab's raise

@@ -13,6 +13,7 @@ SOURCES = [[5, 6, 7, 8, 9, END], [3, END], [11, 4, 4, END], [10, 9, 3, END], [7,
 OPTIONS = [
     {"num_beams": 1},
     {"num_beams": 1, "repetition_penalty": 1.5, "eos_token_id": [END, 5]},
+    {"num_beams": 1, "encoder_repetition_penalty": 3.0},
     {"num_beams": 3, "early_stopping": True},
     {"num_beams": 3, "early_stopping": False, "length_penalty": 0.6, "eos_token_id": [END, 5]},
     {"num_beams": 2, "early_stopping": "never", "length_penalty": 0.5},
@@ -78,7 +79,7 @@ def test_hypotheses_and_scores_are_those_of_generate(family):
 
 def test_a_source_is_read_once_and_a_sentence_that_has_ended_costs_nothing():
     model, rows = model_of("bart"), []
-    model.generation_config.cache_implementation = "static"
+    model.generation_config.cache_implementation = "quantized"
     model.get_decoder().register_forward_hook(lambda _, __, output: rows.append(len(output[0])))
     beams = beam_search(model, SOURCES, PAD, {"num_beams": 2, "early_stopping": True})
     steps = [max(len(x.tokens) for x in beam) for beam in beams]

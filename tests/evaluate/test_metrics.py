@@ -3,11 +3,11 @@ import math
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from sacrebleu import CHRF, corpus_bleu, corpus_chrf
+from sacrebleu import BLEU, CHRF, corpus_bleu, corpus_chrf
 
-from cfe_core.evaluate.chrf import ChrF
 from cfe_core.evaluate.languages import bleu_tokenizer
 from cfe_core.evaluate.metrics import Overlap, evaluate
+from cfe_core.evaluate.ngrams import Bleu, ChrF
 
 CHINESE = ["今天早上我们坐火车去了北京。", "他用 Python 写了一个很小的程序。"]
 JAPANESE = ["今朝、私たちは電車で東京へ行きました。", "東京都知事選挙"]
@@ -26,10 +26,11 @@ def test_chrf_follows_its_formula():
     assert evaluate(["abc def"], [["abcdefg"]]).chrf == pytest.approx(100 * 5 * recall / (4 + recall))
 
 
-@given(st.lists(st.tuples(*[st.text("ab ", max_size=16)] * 3), min_size=1, max_size=5))
-def test_chrfs_counts_are_sacrebleus_where_long_n_grams_repeat(rows):
+@pytest.mark.parametrize("metrics", [(Bleu, BLEU), (ChrF, CHRF)])
+@given(st.lists(st.tuples(*[st.text("ab", max_size=16).map(" ".join)] * 3), min_size=1, max_size=5))
+def test_counts_are_sacrebleus_where_long_n_grams_repeat(metrics, rows):
     lines, *references = zip(*rows, strict=True)
-    ours, theirs = (metric(references=references) for metric in (ChrF, CHRF))
+    ours, theirs = (metric(references=references) for metric in metrics)
     assert ours._extract_corpus_statistics(lines, None) == theirs._extract_corpus_statistics(lines, None)
     assert str(ours.get_signature()) == str(theirs.get_signature())
 
