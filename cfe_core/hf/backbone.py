@@ -80,9 +80,9 @@ def _attend_in_windows(
     mixed = []
     for tile, queries in enumerate(q.split(window, 2)):
         near, rows = slice(max(tile - 1, 0), tile + 1), places[tile][:, None]
-        columns, seen = torch.cat(places[near]), (torch.cat(x[near], 2) for x in (keys, values))
+        columns, k, v = torch.cat(places[near]), torch.cat(keys[near], 2), torch.cat(values[near], 2)
         mask = (firsts[rows] <= columns) & (columns <= rows)
-        mixed.append(F.scaled_dot_product_attention(queries, *seen, mask, p, scale=scale).transpose(1, 2))
+        mixed.append(F.scaled_dot_product_attention(queries, k, v, mask, p, scale=scale).transpose(1, 2))
     return torch.cat(mixed, 1)
 
 
@@ -137,11 +137,11 @@ def packed_states(
 
     `forward` runs in place of the backbone, for a caller that is within it already.
     """
-    text, needless = batch.text, []
+    text = batch.text
     _check_span(backbone.config, text.span)
     if earlier is None and (table := step_tables(backbone.get_input_embeddings())[0]):
         earlier = table(text.ids)
-        needless = _needlessly_checkpointed(backbone, earlier)
+    needless = _needlessly_checkpointed(backbone, text.ids)
     with _without_checkpoints(needless) if needless else contextlib.nullcontext():
         return (forward or backbone)(
             **({"input_ids": text.ids[None]} if earlier is None else {"inputs_embeds": earlier[None]}),
@@ -167,9 +167,10 @@ def _check_span(config: Any, span: int) -> None:
             )
 
 
-def _needlessly_checkpointed(backbone: Any, embedded: Tensor) -> list[Any]:
+def _needlessly_checkpointed(backbone: Any, ids: Tensor) -> list[Any]:
     """The layers whose activations are smaller than the gradients that are yet to take their place."""
-    if not is_small(embedded) or not all(x.requires_grad and x.grad is None for x in backbone.parameters()):
+    small = is_small(torch.empty(len(ids), backbone.config.hidden_size, device=ids.device))
+    if not small or not all(x.requires_grad and x.grad is None for x in backbone.parameters()):
         return []
     layers = (module for module in backbone.modules() if isinstance(module, GradientCheckpointingLayer))
     return [layer for layer in layers if layer.gradient_checkpointing]

@@ -84,7 +84,8 @@ _FSMT = _Family(
 _FAMILIES = {
     "t5": ("T5ForConditionalGeneration", _T5),
     "mt5": ("MT5ForConditionalGeneration", _T5),
-    "umt5": ("UMT5ForConditionalGeneration", _T5),
+    # In transformers 5.17 a mask changes what UMT5's decoder computes: without one it is not causal.
+    "umt5": ("UMT5ForConditionalGeneration", _T5._replace(shares_rows=False)),
     "longt5": ("LongT5ForConditionalGeneration", _T5._replace(shares_rows=False)),
     "fsmt": ("FSMTForConditionalGeneration", _FSMT),
 }

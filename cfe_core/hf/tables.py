@@ -16,6 +16,8 @@ from cfe_core.hf.plain import is_plain
 from cfe_kernels import backend
 from cfe_kernels.portable.memory import large_empty
 
+_SMALLEST = 4 << 20  # bytes; the allocator has a smaller table at hand
+
 
 def step_tables(*tables: Any) -> list[nn.Embedding | None]:
     """A stand-in for each table, for one forward pass, or None where the table itself must be called."""
@@ -33,7 +35,7 @@ def step_tables(*tables: Any) -> list[nn.Embedding | None]:
 
 def _gains(table: Any) -> bool:
     plain = isinstance(table, nn.Embedding) and is_plain(table, type(table)) and not table.sparse
-    return plain and backend(table.weight).on_host(table.weight)
+    return plain and table.weight.nbytes >= _SMALLEST and backend(table.weight).on_host(table.weight)
 
 
 class _DenseGradient(torch.autograd.Function):

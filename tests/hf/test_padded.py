@@ -78,7 +78,7 @@ def test_the_second_pass_has_no_queries_or_keys_and_reads_each_weight_with_the_f
             )
     model(**make_batch())
     # Self-attention, and then cross-attention. The two shortest pairs fit in the row of the longest.
-    rows = 3 if ON_HOST and family in ("t5", "mt5", "umt5") else 4
+    rows = 3 if ON_HOST and family in ("t5", "mt5") else 4
     assert list(seen.values()) == [2 * rows * 7, rows * 7]
 
 

@@ -164,6 +164,7 @@ def test_loss_and_gradients_equal_a_plain_version(monkeypatch, family, case):
     monkeypatch.setattr(objectives, "UNSURE", 0.008)
     monkeypatch.setattr(objectives, "SURE", 0.02)
     monkeypatch.setattr(objectives, "_LOGITS", 10 * VOCABULARY)
+    monkeypatch.setattr("cfe_core.hf.tables._SMALLEST", 0)
     plain, settings = CASES[case]
     stock, recipe = build(family), Recipe(**settings)
     ours, (data, teacher) = patch(copy.deepcopy(stock), label_smoothing=0.1, margin=MARGIN), corpus(recipe)

@@ -4,6 +4,7 @@ from unittest import mock
 import pytest
 
 from tests.hf.calls import kernel_calls
+from tests.hf.conftest import _tables_as_if_large  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

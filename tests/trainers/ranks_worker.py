@@ -4,6 +4,7 @@ import json
 import sys
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -77,7 +78,7 @@ CASES = {
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     for name, (job, steps, run) in CASES.items():
-        with kernel_calls() as calls:
+        with kernel_calls() as calls, mock.patch("cfe_core.hf.tables._SMALLEST", 0):
             course = run(job, steps, folder)
         if dist.get_rank() == 0:
             (folder / f"{name}.json").write_text(json.dumps([course, list(calls)]))
