@@ -157,8 +157,8 @@ def _advance(sentences: list[_Sentence], scores: Tensor, rules: _Rules) -> list[
     found = zip(sentences, totals.tolist(), indices.tolist(), strict=True)
     return [
         (number * rules.width + beam, token)
-        for number, (sentence, *continuations) in enumerate(found)
-        for beam, token in sentence.advance(*continuations, scores.shape[1])
+        for number, (sentence, its_totals, its_indices) in enumerate(found)
+        for beam, token in sentence.advance(its_totals, its_indices, scores.shape[1])
     ]
 
 
