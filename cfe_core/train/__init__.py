@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from cfe_core.devices import advising
 from cfe_core.train.causal import train_causal
-from cfe_core.train.memory import advising, smaller_model
+from cfe_core.train.memory import smaller_model
 from cfe_core.train.parallel.layout import Layout
 from cfe_core.train.parallel.ranks import joined, world_size
 from cfe_core.train.recipe import Recipe

@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from cfe_core.devices import advising
 from cfe_core.progress import progress
 from cfe_core.train.feeds import Feed
 from cfe_core.train.log import Meter
-from cfe_core.train.memory import advising, smaller_batches
+from cfe_core.train.memory import smaller_batches
 from cfe_core.train.recipe import Recipe
 from cfe_core.train.run import Position, Run
 from cfe_core.train.step import Step

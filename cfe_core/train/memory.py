@@ -1,24 +1,7 @@
-"""Running out of memory, on a GPU or the CPU, as an error that says what to change."""
-
-import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+"""What to change when training runs out of memory."""
 
 from cfe_core.train.feeds import Feed
 from cfe_core.train.recipe import Recipe
-
-# Only CUDA's allocator has an exception of its own.
-_OUT_OF_MEMORY = re.compile(r"out of memory|allocate memory|not enough memory|ALLOC_FAILED|bad_alloc", re.I)
-
-
-@contextmanager
-def advising(remedy: Callable[[], str]) -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not _OUT_OF_MEMORY.search(str(error)):
-            raise
-        raise OSError(f"out of memory: {remedy()}") from error
 
 
 def smaller_batches(recipe: Recipe, data: Feed, lap: int) -> str:

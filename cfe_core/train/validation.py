@@ -43,7 +43,7 @@ def _loss_and_hits(model: Any, batch: PackedPairs, at: Context) -> Parts:
 def _bleu(model: Any, pairs: Store, count: int) -> float:
     """Of the first pairs' greedy translations."""
     vocabulary, lines = pairs.vocabulary, dict[int, str]()
-    options = {"num_beams": 1, "length_penalty": 1.0, "early_stopping": False} | vocabulary.language_options
+    options = {"num_beams": 1} | vocabulary.language_options
     for batch in batches_by_length(pairs.source.lengths[:count].tolist(), BATCH_TOKENS):
         rows = generate_rows(model, [pairs.source[x].tolist() for x in batch], vocabulary.pad_id, options)
         lines |= dict(zip(batch, vocabulary.decode(rows), strict=True))
