@@ -4,20 +4,17 @@ Only its attention changes, which keeps to the segments. A trainer that brings i
 directly, with a batch that may be padded, so the backbone can also do its own packing.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface
-from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from cfe_core.hf.advice import is_learning, warn_once
-from cfe_core.hf.layer import is_small
 from cfe_core.hf.overlay import replacing
 from cfe_core.hf.subclasses import by_name
 from cfe_core.hf.tables import step_tables
@@ -98,8 +95,11 @@ def backbone_methods(stock: Any) -> dict[str, Any]:
         if "cfe_segments" in kwargs:
             if kwargs["cfe_segments"] is None:
                 del kwargs["cfe_segments"]
+            # Not before the backbone's hooks: FSDP's would reduce the gradients without the table's.
+            elif "input_ids" in kwargs and (table := step_tables(self.get_input_embeddings())[0]):
+                kwargs["inputs_embeds"] = table(kwargs.pop("input_ids"))
         elif rows := _rows_to_pack(self, inputs := named(args) | kwargs):
-            ids, run = inputs["input_ids"], functools.partial(stock.forward, self)
+            ids, run = inputs["input_ids"], functools.partial(forward, self)
             batch, noisy = rows.packed(ids, self), rows.with_noise(self.get_input_embeddings(), ids)
             states = packed_states(self, batch, noisy, rows.first_keys(self, ids.device), run)
             output = BaseModelOutputWithPast(last_hidden_state=rows.padded(states))
@@ -139,19 +139,15 @@ def packed_states(
     """
     text = batch.text
     _check_span(backbone.config, text.span)
-    if earlier is None and (table := step_tables(backbone.get_input_embeddings())[0]):
-        earlier = table(text.ids)
-    needless = _needlessly_checkpointed(backbone, text.ids)
-    with _without_checkpoints(needless) if needless else contextlib.nullcontext():
-        return (forward or backbone)(
-            **({"input_ids": text.ids[None]} if earlier is None else {"inputs_embeds": earlier[None]}),
-            position_ids=text.positions[None],
-            attention_mask=text.ids.new_empty(1, 1, 0, 0),  # a 4-D mask is passed on, and none is built
-            use_cache=False,
-            return_dict=True,
-            cfe_segments=batch.attention,
-            cfe_first_keys=first_keys,
-        ).last_hidden_state.squeeze(0)
+    return (forward or backbone)(
+        **({"input_ids": text.ids[None]} if earlier is None else {"inputs_embeds": earlier[None]}),
+        position_ids=text.positions[None],
+        attention_mask=text.ids.new_empty(1, 1, 0, 0),  # a 4-D mask is passed on, and none is built
+        use_cache=False,
+        return_dict=True,
+        cfe_segments=batch.attention,
+        cfe_first_keys=first_keys,
+    ).last_hidden_state.squeeze(0)
 
 
 def _check_span(config: Any, span: int) -> None:
@@ -165,23 +161,3 @@ def _check_span(config: Any, span: int) -> None:
             raise ValueError(
                 f"a rope_type of {rope['rope_type']} is exact up to {usual} positions; got {span}"
             )
-
-
-def _needlessly_checkpointed(backbone: Any, ids: Tensor) -> list[Any]:
-    """The layers whose activations are smaller than the gradients that are yet to take their place."""
-    small = is_small(torch.empty(len(ids), backbone.config.hidden_size, device=ids.device))
-    if not small or not all(x.requires_grad and x.grad is None for x in backbone.parameters()):
-        return []
-    layers = (module for module in backbone.modules() if isinstance(module, GradientCheckpointingLayer))
-    return [layer for layer in layers if layer.gradient_checkpointing]
-
-
-@contextlib.contextmanager
-def _without_checkpoints(layers: list[Any]) -> Iterator[None]:
-    for layer in layers:
-        layer.gradient_checkpointing = False
-    try:
-        yield
-    finally:
-        for layer in layers:
-            layer.gradient_checkpointing = True

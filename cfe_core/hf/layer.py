@@ -90,7 +90,7 @@ def _close(
     rows: int,
 ) -> tuple[Tensor, Tensor]:
     """The sublayer's last product, its dropout, the residual sum and the norm."""
-    small = is_small(hidden)
+    small = _is_small(hidden)
     if norm is not None and not small and _is_plain_with_bias(norm, nn.LayerNorm):
         update, bias = (F.linear(x, last.weight), last.bias) if is_plain(last) else (last(x), None)
         return close_sublayer(update, hidden, bias, constant, norm, p, pre_norm, rows)
@@ -102,8 +102,8 @@ def _close(
     return total if pre_norm else normed, normed[:rows]
 
 
-def is_small(x: Tensor) -> bool:
-    """On the CPU, so few rows that a fused op, joined weights or a checkpoint cost more than they save."""
+def _is_small(x: Tensor) -> bool:
+    """On the CPU, so few rows that calling a fused op, or joining weights, costs more than it saves."""
     return not torch.compiler.is_compiling() and 4 * x.shape[0] < x.shape[1] and backend(x).on_host(x)
 
 
@@ -113,7 +113,7 @@ def _is_plain_with_bias(module: Any, kind: type[nn.Module] = nn.Linear) -> bool:
 
 def _expand(layer: Any, x: Tensor) -> Tensor:
     kind, p = _ACTIVATIONS.get(type(layer.activation_fn)), layer.activation_dropout * layer.training
-    if is_small(x):
+    if _is_small(x):
         return F.dropout(layer.activation_fn(layer.fc1(x)), p)
     if kind and _is_plain_with_bias(layer.fc1) and not is_intercepted(layer.activation_fn):
         return activated_linear(x, layer.fc1.weight, layer.fc1.bias, kind, p)
@@ -122,7 +122,7 @@ def _expand(layer: Any, x: Tensor) -> Tensor:
 
 def _project(x: Tensor, *projections: Any) -> list[Tensor]:
     """The projections of x, side by side from one product where all are plain."""
-    if is_small(x) or not all(map(_is_plain_with_bias, projections)):
+    if _is_small(x) or not all(map(_is_plain_with_bias, projections)):
         return [linear(x) for linear in projections]
     weight = torch.cat([linear.weight for linear in projections])
     return [F.linear(x, weight, torch.cat([linear.bias for linear in projections]))]

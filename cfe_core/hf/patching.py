@@ -33,6 +33,11 @@ def patch(
     check_finite("margin", margin)
     inner, kind = find(model)
     kind.check_config(inner.config)
+    if any(isinstance(module, nn.Embedding) and module.scale_grad_by_freq for module in inner.modules()):
+        raise ValueError(
+            "an embedding has scale_grad_by_freq, whose counts depend on the padding that a patched model "
+            "drops: turn it off, or train without patch"
+        )
     check_smoothing_applies(inner.forward, label_smoothing)
     parts = [(inner, model_methods), *kind.parts(inner)]
     unpatched = [(module, methods) for module, methods in parts if not isinstance(module, Patched)]

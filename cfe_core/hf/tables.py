@@ -1,7 +1,7 @@
 """Embeddings whose gradient costs the CPU little.
 
-A look-up's gradient is a table of zeros with a few rows filled in, and the page faults of making it are a
-tenth of a small step. Here the look-ups give sparse gradients, which go into one table on huge pages.
+A look-up's gradient is a table of zeros with a few rows filled in, and the page faults of making it slow a
+small step. Here the look-ups give sparse gradients, which go into one table on huge pages.
 Autograd cannot be left to add them to a tied head's gradient, since it would copy that for each.
 """
 
@@ -34,8 +34,10 @@ def step_tables(*tables: Any) -> list[nn.Embedding | None]:
 
 
 def _gains(table: Any) -> bool:
-    plain = isinstance(table, nn.Embedding) and is_plain(table, type(table)) and not table.sparse
-    return plain and table.weight.nbytes >= _SMALLEST and backend(table.weight).on_host(table.weight)
+    plain = isinstance(table, nn.Embedding) and is_plain(table, type(table))
+    if not plain or table.sparse or table.max_norm is not None:  # which writes to the weight, as no alias may
+        return False
+    return table.weight.nbytes >= _SMALLEST and backend(table.weight).on_host(table.weight)
 
 
 class _DenseGradient(torch.autograd.Function):

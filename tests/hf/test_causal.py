@@ -151,24 +151,14 @@ def test_with_gradient_checkpointing(family, reentrant):
     assert_equals_one_at_a_time(stock, pairs, packed(pairs), model)
 
 
-@pytest.mark.skipif(not oracle.ON_HOST, reason="a GPU checkpoints steps of any size")
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
-def test_a_layer_is_recomputed_unless_its_activations_fit_where_its_gradients_will_be():
-    model = patched_copy(build("llama", num_hidden_layers=1))
+def test_the_smallest_step_is_checkpointed_too():
+    """Its graph may be one of many that are held for one backward pass."""
+    model, seen = patched_copy(build("llama", num_hidden_layers=1)), []
     model.gradient_checkpointing_enable()
-
-    def passes(tokens):
-        seen = []
-        with model.model.layers[0].mlp.up_proj.register_forward_pre_hook(lambda *_: seen.append(1)):
-            model(**packed(pairs_of([tokens]))).loss.backward()
-        return len(seen)
-
-    assert [passes(7), passes(7)] == [1, 2]  # the second accumulates
-    model.zero_grad()
-    assert passes(8) == 2
-    model.zero_grad()
-    model.model.layers[0].mlp.requires_grad_(False)
-    assert passes(7) == 2
+    model.model.layers[0].mlp.up_proj.register_forward_pre_hook(lambda *_: seen.append(1))
+    model(**packed(pairs_of([4]))).loss.backward()
+    assert len(seen) == 2
 
 
 @pytest.mark.parametrize("targets", [["q_proj", "v_proj"], ["lm_head"]], ids="-".join)
@@ -200,6 +190,12 @@ def test_a_sliding_window_is_exact_whether_or_not_it_holds_the_segments(family, 
     mixed = {"layer_types": ["sliding_attention", "full_attention"]} if family == "gemma3_text" else {}
     stock, pairs = build(family, sliding_window=window, **mixed).train(training), pairs_of([8, 2, 8, 3])
     assert_equals_one_at_a_time(stock, pairs, collate(pairs))
+
+
+def test_attention_within_a_window_has_its_dropout():
+    model = patched_copy(build("mistral", sliding_window=3, attention_dropout=0.5, num_hidden_layers=1))
+    batch = packed(pairs_of([8]))
+    assert model(**batch).loss != model(**batch).loss
 
 
 def test_masked_tokens_take_room_in_a_window_and_a_batch_that_comes_packed_must_fit_it():

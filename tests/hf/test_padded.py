@@ -82,6 +82,14 @@ def test_the_second_pass_has_no_queries_or_keys_and_reads_each_weight_with_the_f
     assert list(seen.values()) == [2 * rows * 7, rows * 7]
 
 
+def test_neftune_sees_the_batch_as_it_came():
+    model, shapes = patch(build("t5", 1)), []
+    model.get_input_embeddings().neftune_noise_alpha = 5
+    model.encoder.embed_tokens.register_forward_pre_hook(lambda _, ids: shapes.append(ids[0].shape))
+    model(**make_batch())
+    assert shapes[0] == (4, 9)
+
+
 @given(st.lists(st.tuples(st.integers(1, 9), st.integers(0, 7)), min_size=2, max_size=6), st.booleans())
 def test_sentences_that_share_a_row_keep_their_own_loss(lengths, left):
     torch.manual_seed(len(lengths))

@@ -158,6 +158,28 @@ def test_an_embeddings_gradient_is_one_table_on_huge_pages_under_checkpointing_t
     assert not model.get_input_embeddings().weight.grad.is_sparse
 
 
+def test_the_embedding_is_looked_up_within_the_backbones_hooks():
+    """FSDP reduces a unit's gradients as soon as its inputs have theirs."""
+    model, inputs = cfe.hf.patch(test_causal.build("llama", **ONE_LAYER["llama"])), {}
+    model.model.register_forward_pre_hook(lambda _, __, kwargs: inputs.update(kwargs), with_kwargs=True)
+    model(**batch_for("llama"))
+    assert "input_ids" in inputs and "inputs_embeds" not in inputs
+
+
+@pytest.mark.parametrize("option", [{"padding_idx": 7}, {"max_norm": 0.1}], ids=str)
+def test_an_embeddings_own_options_hold(option):
+    stock, pairs = test_causal.build("llama", **ONE_LAYER["llama"]), pairs_of([40], vocabulary=8)
+    vars(stock.get_input_embeddings()).update(option)
+    test_causal.assert_equals_one_at_a_time(stock, pairs, packed(pairs))
+
+
+def test_an_embedding_that_counts_its_tokens_is_refused():
+    model = test_causal.build("llama", **ONE_LAYER["llama"])
+    model.get_input_embeddings().scale_grad_by_freq = True
+    with pytest.raises(ValueError, match="an embedding has scale_grad_by_freq"):
+        cfe.hf.patch(model)
+
+
 def test_one_segment_alone():
     pairs = pairs_of([9])
     test_causal.assert_equals_one_at_a_time(test_causal.build("llama"), pairs, packed(pairs))
