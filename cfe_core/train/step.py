@@ -1,7 +1,6 @@
 """One optimiser step: forward, backward and update, with no value read on the host."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -105,18 +104,12 @@ class Step:
     def measure(self, figures: Objective, batches: Iterable[Batch], tokens: int) -> dict[str, float]:
         """The sums of `figures` over all ranks' batches, which hold `tokens` labels."""
         self._at.tokens.fill_(tokens)
-        with self.evaluating():
-            found = [figures(self.model, batch, self._at) for batch in loaded_ahead(batches, self.device)]
-        totals = {name: torch.stack([x[name] for x in found]).sum() for name in found[0]}
-        return {name: float(x) for name, x in self.ranks.add_up(totals).items()}
-
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """`model` without dropout or gradients, in the step's precision."""
         self.model.eval()
         with torch.no_grad(), autocast(self.device, self.dtype):
-            yield
+            found = [figures(self.model, batch, self._at) for batch in loaded_ahead(batches, self.device)]
         self.model.train()
+        totals = {name: torch.stack([x[name] for x in found]).sum() for name in found[0]}
+        return {name: float(x) for name, x in self.ranks.add_up(totals).items()}
 
     def _seed(self, number: int, turn: int) -> None:
         """Dropout follows from a batch's place in the run, and not from the ranks or from a resumed state."""

@@ -26,8 +26,7 @@ def validate_translator(step: Step, pairs: Store, data: Batches) -> dict[str, fl
     sums = step.measure(_loss_and_hits, step.share(data, data.epoch()), tokens)
     figures = {"valid_loss": sums["loss"], "valid_accuracy": sums["hits"] / tokens}
     if step.ranks.leads and step.recipe.bleu_pairs:
-        with step.evaluating():
-            figures["valid_bleu"] = _bleu(step.model, pairs, step.recipe.bleu_pairs)
+        figures["valid_bleu"] = _bleu(step.model, pairs, step.recipe.bleu_pairs)
     return figures
 
 
@@ -41,7 +40,7 @@ def _loss_and_hits(model: Any, batch: PackedPairs, at: Context) -> Parts:
 
 
 def _bleu(model: Any, pairs: Store, count: int) -> float:
-    """Of the first pairs' greedy translations."""
+    """Of the first pairs' greedy translations. Autocast would cast every weight again for each token."""
     vocabulary, lines = pairs.vocabulary, dict[int, str]()
     options = {"num_beams": 1} | vocabulary.language_options
     for batch in batches_by_length(pairs.source.lengths[:count].tolist(), BATCH_TOKENS):

@@ -11,7 +11,7 @@ import transformers
 from cfe_core.cli import main
 from cfe_core.devices import default_device
 from cfe_core.evaluate.decoding import load_translator, translate
-from cfe_core.train import train
+from cfe_core.train import train, validation
 from cfe_core.train.step import Step
 from tests.hf.test_patch import build
 from tests.tokenizers import ENGLISH, GERMAN, LANGUAGES, published
@@ -44,6 +44,21 @@ def test_plain_transformers_loads_a_run_and_gives_its_loss_and_translations(corp
     )
     plain = tokenizer.batch_decode(model.generate(**batch), skip_special_tokens=True)
     assert translate(*load_translator(tmp_path), GERMAN[60:80]) == plain
+
+
+def test_a_validation_translates_as_the_saved_model_does_whatever_the_precision(
+    corpus, tmp_path, monkeypatch
+):
+    types = set()
+
+    def watched(model, *arguments, generate=validation.generate_rows):
+        with model.lm_head.register_forward_hook(lambda head, _, x: types.add((x.dtype, head.training))):
+            return generate(model, *arguments)
+
+    monkeypatch.setattr(validation, "generate_rows", watched)
+    recipe = replace(RECIPE, max_steps=1, precision="bfloat16", bleu_pairs=1)
+    train(recipe, corpus / "train", tmp_path, valid=corpus / "valid")
+    assert types == {(torch.float32, False)}
 
 
 def test_files_that_a_user_adds_to_a_model_outlive_its_next_save(corpus, tmp_path):
