@@ -13,8 +13,8 @@ from cfe_core.data.pair_files import Layout, Quoting
 from cfe_core.data.pretrained import model_folder
 from cfe_core.data.scores import SCORES
 from cfe_core.data.splitting import composed
-from cfe_core.data.staging import locked
-from cfe_core.data.store import MANIFEST, Chunk, Kind, Store, holds_scores, own_entries
+from cfe_core.data.staging import check_unlocked, locked
+from cfe_core.data.store import Chunk, Kind, Store, holds_scores, own_entries
 from cfe_core.data.subwords import PASSAGE, check_size
 from cfe_core.data.tokenizing import kept, tokenized
 from cfe_core.data.vocabulary import SOURCE_TAG, Vocabulary
@@ -85,10 +85,8 @@ def prepare(
 
     with ExitStack() as stack:
         stack.enter_context(locked(out))
+        check_unlocked((out / SCORES).resolve())  # a `cfe score` that starts later sees our lock
         _check_destination(out, overwrite)
-        no_scoring = stack.enter_context(ExitStack())
-        if (out / MANIFEST).exists():  # `cfe score` locks inside the store, the only place that it writes
-            no_scoring.enter_context(locked(out / SCORES))
         if tokenizer is not None:
             vocabulary = Vocabulary.load(model_folder(tokenizer), source_lang, target_lang)
             layout = replace(layout, languages=vocabulary.languages)
@@ -114,7 +112,6 @@ def prepare(
             for read, chunk in passed:
                 bar.advance(read, tokens=len(chunk.source.tokens) + len(chunk.target.tokens))
                 yield chunk
-            no_scoring.close()  # its open file would hinder replacing the folder
 
         return Prepared(Store.write(out, vocabulary, counted(), kind), drops)
 

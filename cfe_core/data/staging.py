@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # Linux's
@@ -59,14 +59,11 @@ def locked(folder: Path) -> Iterator[None]:
     children that has forked, so a file that a kill leaves behind stops nobody.
     """
     folder = folder.resolve()
-    file, made = folder.with_name(f".{folder.name}.lock"), [x for x in folder.parents if not x.exists()]
-    lock = FileLock(file)
+    file, made = _lock_file(folder), [x for x in folder.parents if not x.exists()]
     with _beside(folder):
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise ValueError(f"another process is working on {folder}: wait for it, or end it") from None
+        lock = _acquire(folder)
     try:
+        check_unlocked(folder.parent)  # which may be about to be replaced
         recover(folder)
         yield
     finally:
@@ -76,6 +73,13 @@ def locked(folder: Path) -> Iterator[None]:
         with suppress(OSError):  # they are empty only if the work was refused
             for parent in made:
                 parent.rmdir()
+
+
+def check_unlocked(folder: Path) -> None:
+    """Refuses a folder that is being worked on."""
+    if _lock_file(folder).exists():
+        with suppress(OSError):  # a kill may have left the file where we cannot write
+            _acquire(folder).release()
 
 
 def recover(folder: Path) -> None:
@@ -114,6 +118,19 @@ def sync(path: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _lock_file(folder: Path) -> Path:
+    return folder.parent / f".{folder.name}.lock"
+
+
+def _acquire(folder: Path) -> BaseFileLock:
+    lock = FileLock(_lock_file(folder))
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise ValueError(f"another process is working on {folder}: wait for it, or end it") from None
+    return lock
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
+from cfe_core.data import staging
 from cfe_core.data.prepare import prepare
 from cfe_core.data.scores import Scores
 from cfe_core.data.staging import locked
@@ -83,9 +84,22 @@ def test_a_folder_that_is_being_worked_on_is_left_alone(scene, part):
     assert contents(scene.out) == scene.old
 
 
+def test_no_scoring_starts_until_the_new_data_is_in_place(scene, monkeypatch):
+    def scoring_first(new, old, exchange=staging._exchange):
+        with pytest.raises(ValueError, match="another process"), locked(old / "scores"):
+            pass
+        return exchange(new, old)
+
+    scene.reset()
+    monkeypatch.setattr(staging, "_exchange", scoring_first)
+    scene.prepare(overwrite=True)
+    assert contents(scene.out) == scene.new
+
+
 def test_a_lock_that_a_kill_left_is_not_taken_for_scores(scene):
     scene.reset()
     shutil.rmtree(scene.out / "scores")
-    (scene.out / ".scores.lock").touch()
+    for lock in (scene.out / ".scores.lock", scene.out.parent / ".data.lock"):
+        lock.touch()
     scene.prepare()
     assert contents(scene.out) == scene.new
