@@ -13,11 +13,15 @@ from torch import Tensor
 
 from cfe_core.ops.checks import refuse_double_backward
 from cfe_kernels.attention_call import split_heads
+from cfe_kernels.portable.attention import fit_for_sdpa
 from cfe_kernels.portable.attention_layout import TILE, Layout, with_spare_row, write_rows
 
 Lengths = tuple[list[int], list[int]]  # of each segment's queries, and of its keys
 
-_FEW = 12  # segments whose calls cost less than a layout does
+# Segments whose calls cost less than a layout does. In a 16-bit type the kernel's backward pass sets up
+# three library products for each head and each 32 queries, so there are fewer.
+_FEW, _FEW_IN_16_BITS = 12, 3
+_WIDEST_VECTOR = 16
 
 _forward = torch._scaled_dot_product_flash_attention_for_cpu
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
@@ -40,7 +44,8 @@ def fastest_way(lengths: Lengths, projections: Sequence[Tensor]) -> Literal["in 
     """None for many sentences in a 16-bit type, where batched products are several times faster."""
     (queries, keys), is_wide = lengths, projections[0].itemsize > 2
     covered = sum(queries) == projections[0].shape[0] and sum(keys) == projections[-1].shape[0]
-    if covered and (len(queries) <= _FEW or min(queries + keys) > TILE or (is_wide and _are_equal(lengths))):
+    few = len(queries) <= (_FEW if is_wide else _FEW_IN_16_BITS)
+    if covered and (few or min(queries + keys) > TILE or (is_wide and _are_equal(lengths))):
         return "in place"
     return "gathered" if is_wide else None
 
@@ -49,15 +54,20 @@ def _are_equal(lengths: Lengths) -> bool:
     return len(set(lengths[0])) == len(set(lengths[1])) == 1
 
 
+def _nan_guard(k: Tensor) -> Tensor | None:
+    """A mask that hides nothing. With none and under a vector of keys, the kernel turns NaN into zeros."""
+    return k.new_zeros(1, 1) if k.shape[2] < _WIDEST_VECTOR else None
+
+
 def in_place(
     projections: Sequence[Tensor], heads: int, lengths: Lengths, causal: bool, scale: float
 ) -> Tensor:
     """For segments that cover all rows: as one batch if they are equal, and else in turn."""
-    qkv = [x if x.stride(2) == 1 else x.contiguous() for x in split_heads(projections, heads)]
+    qkv = list(map(fit_for_sdpa, split_heads(projections, heads)))
 
     def attend(*batch: Tensor) -> Tensor:
         q, k, v = (x.transpose(1, 2) for x in batch)
-        return _forward(q, k, v, 0.0, causal, scale=scale)[0].transpose(1, 2)
+        return _forward(q, k, v, 0.0, causal, attn_mask=_nan_guard(k), scale=scale)[0].transpose(1, 2)
 
     if _are_equal(lengths):
         return attend(*(x.view(len(lengths[0]), -1, *x.shape[1:]) for x in qkv)).flatten(0, 1).contiguous()
@@ -87,8 +97,9 @@ class Gathered(torch.autograd.Function):
         out, buckets, kept = with_spare_row(q, q.shape), list(layout.buckets()), []
         for bucket in buckets:
             batch = _gather(q, bucket.reads), _gather(k, bucket.key_reads), _gather(v, bucket.key_reads)
-            mask = None  # a causal one already hides the padding from every real query
-            if not (causal or bucket.first):
+            if causal or bucket.first:  # no real query sees padding
+                mask = _nan_guard(batch[1])
+            else:
                 mask = torch.where(bucket.key_writes < k.shape[0], 0, -torch.inf).to(q.dtype).unsqueeze(1)
             mixed, lse = _forward(*batch, 0.0, causal, attn_mask=mask, scale=scale)
             _scatter(out, bucket.writes, mixed)

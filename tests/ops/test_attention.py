@@ -93,6 +93,8 @@ def test_the_short_cuts_through_sdpa(dtype, way, spare, lengths, causal):
     ("lengths", "spare", "dtype", "way"),
     [
         ([5, 9], 0, torch.bfloat16, "in place"),
+        ([5, 9] * 6, 0, torch.float32, "in place"),
+        ([5, 9] * 6, 0, torch.bfloat16, None),
         ([5, 9], 1, torch.float32, "gathered"),
         ([200, 300] * 20, 0, torch.bfloat16, "in place"),
         ([5] * 40, 0, torch.float32, "in place"),
@@ -204,6 +206,33 @@ def test_any_strides(order, way):
     ours, plain, inputs = problem([(20, 20), (7, 9)] + [(130, 130)] * (not INTERPRETED), heads=2)
     with served(way):
         assert_accurate(ours, plain, [x.permute(order).contiguous().permute(order) for x in inputs])
+
+
+@pytest.mark.parametrize("strides", [(1, 3, 1), (16, 1, 1), (0, 16, 1)], ids=str)
+@pytest.mark.parametrize("way", [None, "gathered", "in place"])
+@pytest.mark.skipif(not ON_HOST, reason="only the CPU hands segments to SDPA")
+def test_sdpa_gets_no_strides_that_it_would_misread(strides, way):
+    ours, plain, inputs = problem([(130, 130), (7, 9)], torch.float64, heads=2, spare=0)
+    with served(way):
+        found, expected = (
+            oracle.differentiate(
+                lambda *x, f=f: f(*(y.as_strided(y.shape, strides) for y in x)),
+                [x.contiguous() for x in inputs],
+            )
+            for f in (ours, plain)
+        )
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("way", [*WAYS, *["in place"] * ON_HOST])
+def test_a_nan_in_a_query_reaches_its_own_output_and_no_other(way, causal):
+    for length in (1, 3, 15, 16):
+        ours, _, (q, k, v) = problem([(length, length)] * 2, heads=1, kv_heads=1, spare=0)
+        q[0] = math.nan
+        with served(way):
+            out = ours(q, k, v, causal=causal)
+        assert out[0].isnan().all() and out[1:].isfinite().all()
 
 
 @pytest.mark.skipif(INTERPRETED, reason="too slow; tests/kernels checks the grid")

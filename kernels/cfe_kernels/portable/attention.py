@@ -88,8 +88,14 @@ def _plan(call: AttentionCall) -> tuple[Layout, list[Bucket], list[tuple[slice, 
     return layout, buckets, long
 
 
+def fit_for_sdpa(x: Tensor) -> Tensor:
+    """x, or a copy if its vectors are strided or overlap, of which SDPA's kernel would make garbage."""
+    fits = x.stride(2) == 1 and min(x.stride(0), x.stride(1)) >= x.shape[2]
+    return x if fits else x.clone(memory_format=torch.contiguous_format)
+
+
 def _as_batch(x: Tensor, rows: slice) -> Tensor:
-    return (x[rows] if x.stride(2) == 1 else x[rows].contiguous()).transpose(0, 1)[None]
+    return fit_for_sdpa(x[rows]).transpose(0, 1)[None]
 
 
 def attention_forward(call: AttentionCall) -> tuple[Tensor, Tensor, Tensor]:

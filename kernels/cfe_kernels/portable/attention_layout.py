@@ -27,9 +27,8 @@ _IN_CACHE, _FEW_LAUNCHES = _Limits(1 << 11, 1 << 16, 1 << 12), _Limits(1 << 16, 
 class Bucket(NamedTuple):
     """Its part of a layout. Each tensor is [segments, 1, slots]."""
 
-    first: (
-        tuple[int, int] | None
-    )  # its first query and key, if it is one long segment with a mask that SDPA has
+    # Its first query and key, if it is one long segment with a mask that SDPA has.
+    first: tuple[int, int] | None
     reads: Tensor
     writes: Tensor
     visible: Tensor
@@ -38,9 +37,8 @@ class Bucket(NamedTuple):
 
 
 class Layout(NamedTuple):
-    table: (
-        Tensor  # [buckets, 5] on the CPU: segments; query slots and key slots of each; `Bucket.first`, or −1
-    )
+    # [buckets, 5] on the CPU: segments; query slots and key slots of each; `Bucket.first`, or −1.
+    table: Tensor
     # [2, slots]: the row that each slot reads, and the one that it writes. Padding writes a spare, last row.
     queries: Tensor
     keys: Tensor
