@@ -12,6 +12,7 @@ from torch import Tensor
 from cfe_core.ops.checks import refuse_double_backward
 from cfe_core.ops.head import Head, d_hidden_dtype, headroom
 from cfe_core.ops.hinge import Hinge
+from cfe_core.ops.saved import may_overwrite_saved
 from cfe_core.ops.targets import SKIP
 from cfe_kernels import backend
 from cfe_kernels.precision import wide
@@ -101,18 +102,11 @@ def _keep_gradients(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...
     ctx.set_materialize_grads(False)
 
 
-def _may_overwrite_saved(upstream: Tensor) -> bool:
-    """Not under `retain_graph`, nor in a trace, which may later run under it, nor under `vmap`."""
-    if torch.compiler.is_compiling() or type(upstream) is not Tensor or not torch._C._has_storage(upstream):
-        return False
-    return not torch._C._autograd._get_current_graph_task_keep_graph()
-
-
 def _scale_gradients(ctx: Any, d_total: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     refuse_double_backward()
     if d_total is None:
         return (None,) * (4 + ctx.others)
-    factor, in_place = d_total / ctx.headroom, _may_overwrite_saved(d_total)
+    factor, in_place = d_total / ctx.headroom, may_overwrite_saved(ctx, d_total)
     gradients = (
         None if dtype is None else _scale(gradient, factor, dtype, in_place=in_place)
         for gradient, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)

@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -60,14 +61,26 @@ def test_the_upstream_gradient_counts(loss, reduction, upstream):
     assert_like_plain(loss, hidden, weight, target, upstream, reduction=reduction)
 
 
-def test_backward_can_run_twice_and_the_loss_can_be_scaled_in_place():
+@each_loss
+def test_backward_can_run_twice_and_the_loss_can_be_scaled_in_place(loss):
     hidden, weight, _, target = problem(torch.float32)
-    loss = fused(hidden, weight.requires_grad_(), target, reduction="sum")
+    loss = loss(hidden, weight.requires_grad_(), target, reduction="sum")
     loss *= 3
     loss.backward(retain_graph=True)
     loss.backward()
     (expected,) = torch.autograd.grad(6 * plain(hidden, weight, target, reduction="sum"), weight)
     torch.testing.assert_close(weight.grad, expected, rtol=1e-4, atol=1e-4)
+
+
+@each_loss
+@each_dtype
+def test_the_losses_by_token_can_be_weighed_in_place(loss, dtype):
+    hidden, weight, _, target = problem(dtype, (4,))
+    assert_accurate(
+        lambda h, w: loss(h, w, target, reduction="none").mul_(2),
+        lambda h, w: plain(h, w, target, reduction="none") * 2,
+        [hidden, weight],
+    )
 
 
 @pytest.mark.parametrize("way", ["compiled", "checkpointed"])
@@ -83,14 +96,39 @@ def test_backward_can_run_twice_through_a_wrapper(way):
         torch.testing.assert_close(torch.autograd.grad(loss, weight, retain_graph=again), expected)
 
 
-def test_a_batch_of_upstream_gradients():
+@each_loss
+def test_memory_that_a_saved_tensor_hook_lends_is_neither_changed_nor_kept(loss):
+    hidden, weight, _, target = problem(torch.float32)
+    (expected,) = torch.autograd.grad(plain(hidden, weight.requires_grad_(), target), weight)
+    pool = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: pool.append(x.clone()) or pool[-1], torch.detach):
+        result = loss(hidden, weight, target)
+    before = [x.clone() for x in pool]
+    result.backward()
+    torch.testing.assert_close(pool, before, rtol=0, atol=0)
+    for x in pool:
+        x.zero_()
+    torch.testing.assert_close(weight.grad, expected)
+
+
+@pytest.mark.parametrize("again", [False, True])
+def test_nan_in_a_row_that_does_not_count_stays_out_of_the_logits_gradient(again):
+    logits, target = randn(3, 20), torch.tensor([1, -100, 2], device=DEVICE)
+    logits[0] = math.nan
+    losses = cfe.cross_entropy(logits.requires_grad_(), target, reduction="none")
+    losses.backward(torch.tensor([0, math.nan, 1], device=DEVICE), retain_graph=again)
+    assert not logits.grad[:2].any() and logits.grad[2].all()
+
+
+@each_loss
+def test_a_batch_of_upstream_gradients(loss):
     hidden, weight, _, target = problem(torch.float32)
     upstream = torch.tensor([2.0, -3.0], device=DEVICE)
     ours, stock = (
         torch.autograd.grad(
-            loss(hidden, weight.requires_grad_(), target), weight, upstream, is_grads_batched=True
+            f(hidden, weight.requires_grad_(), target), weight, upstream, is_grads_batched=True
         )
-        for loss in (fused, plain)
+        for f in (loss, plain)
     )
     torch.testing.assert_close(ours, stock)
 
@@ -149,6 +187,19 @@ def test_a_confident_token_keeps_its_gradient(loss, dtype):
 def test_a_hopeless_token_does_not_overflow(loss, dtype):
     hidden, weight, target = with_gaps([0.0, -20.0, -28.0, -34.0, -45.0, -70.0, -90.0, -200.0], dtype)
     assert_like_plain(loss, hidden, weight, target, reduction="none", label_smoothing=0.1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.skipif(not ON_HOST, reason="a GPU redoes each such row")
+def test_many_hopeless_tokens_cost_no_fourth_product(monkeypatch, dtype):
+    hidden, weight, target = with_gaps([0.0, 9.0, 0.0] + [-70.0] * 8 + [0.0], dtype, 300)
+    pairs = [slice(start, start + 2) for start in range(0, 12, 2)]
+    monkeypatch.setattr(sys.modules[KERNELS.exp_product.__module__], "blocks", lambda _: pairs)
+    rows, mm = [], torch.mm
+    monkeypatch.setattr(torch, "mm", lambda a, b, out: rows.append(len(a)) or mm(a, b, out=out))
+    fused(hidden, weight, target)
+    assert rows == [12, 2]
+    assert_like_plain(fused, hidden, weight, target, reduction="none", label_smoothing=0.1)
 
 
 @each_loss

@@ -32,25 +32,30 @@ def exp_product(
 
         out = exp(z − t), then out[target] = ε·Z − s,   nll = log1p(s),   unit = 1/Z
 
-    so that unit·out = softmax(z) − (1 − ε)·onehot(target). A row whose target is so hopeless that s
-    passes `LARGEST_SUM` is redone by the row kernel, with unit = 1. The CPU has dropped skipped rows.
+    so that unit·out = softmax(z) − (1 − ε)·onehot(target). Once a target is so hopeless that s passes
+    `LARGEST_SUM`, the row kernel takes over, with unit = 1. The CPU has dropped skipped rows.
     """
     torch.mm(hidden, weight.T, out=out)
     set_columns(out, target, torch.tensor(-math.inf))
-    bias, shift, s = effective_bias(bias, t.dtype), (t * -LOG2_E)[:, None], torch.empty_like(t)
+    bias, shift, s = effective_bias(bias, t.dtype), (t * -LOG2_E)[:, None], torch.zeros_like(t)
+    rest = None
     for rows in blocks(out):
         block = out[rows]
         z = block.float()  # in float32 that is the block itself, and nothing is copied
         if bias is not None:
             z += bias
-        torch.sum(torch.add(shift[rows], z, alpha=LOG2_E, out=z).exp2_(), 1, out=s[rows])
+        sums = torch.sum(torch.add(shift[rows], z, alpha=LOG2_E, out=z).exp2_(), 1, out=s[rows])
+        if not float(sums.max()) <= LARGEST_SUM:
+            # Such rows come in crowds, and to go on would spoil more logits, at a fourth product's cost.
+            torch.mm(hidden[rows], weight.T, out=block)
+            rest = slice(rows.start, None)
+            break
         block.copy_(z)
     set_columns(out, target, smoothing * (1 + s) - s)
     nll, unit = s.log1p(), 1 / (1 + s)
 
-    if len(redo := (~(s <= LARGEST_SUM)).nonzero()[:, 0]):
-        z, ones = hidden[redo] @ weight.T, t.new_ones(len(redo))
-        nll[redo] = softmax_rows(z, target[redo], 0.0, bias=bias, target_logit=t[redo], scale=ones, out=z)
-        set_columns(z, target[redo], smoothing + torch.expm1(-nll[redo]))
-        out[redo], unit[redo] = z, ones
+    if rest is not None:
+        z, ones = out[rest], unit[rest].fill_(1)
+        nll[rest] = softmax_rows(z, target[rest], 0.0, bias=bias, target_logit=t[rest], scale=ones, out=z)
+        set_columns(z, target[rest], smoothing + torch.expm1(-nll[rest]))
     return nll, unit

@@ -115,4 +115,4 @@ def softmax_rows(
             out.index_fill_(0, skipped.nonzero()[:, 0], 0)
         else:
             out.masked_fill_(skipped[:, None], 0)
-    return loss[:, 0].masked_fill_(skipped, 0)
+    return loss[:, 0].masked_fill(skipped, 0)  # no view, which autograd would forbid a caller to change

@@ -13,6 +13,7 @@ _BLOCK_PER_THREAD = 1 << 17
 # Off the CPU, a block only bounds the float32 temporaries.
 _DEVICE_BLOCK = 1 << 24
 _HUGE_PAGE = 2 << 20
+_MADV_HUGEPAGE = 14  # `mmap` lacks it in a Python that was built against old headers
 _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
@@ -32,7 +33,7 @@ def large_empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) 
     if _LIBC and tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE:
         start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
         # This is only advice: if it is refused, the pages stay small.
-        _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(tensor.nbytes), mmap.MADV_HUGEPAGE)
+        _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(tensor.nbytes), _MADV_HUGEPAGE)
     return tensor
 
 
