@@ -40,6 +40,8 @@ def beam_search(
             input_ids=padded.where(mask, pad_id),
             attention_mask=mask.long(),
             custom_generate=_loop,
+            do_sample=False,
+            num_return_sequences=1,  # so that a sentence has a row for each beam, and no more
             cache_implementation=None,  # a quantized one cannot lose rows
             **options,
         )
@@ -153,7 +155,7 @@ def _advance(sentences: list[_Sentence], scores: Tensor, rules: _Rules) -> list[
     else:
         # Enough to fill the beam even if all the best end.
         count = max(2, 1 + len(rules.ends)) * rules.width
-        totals, indices = scores.add_(so_far).view(len(sentences), -1).topk(count)
+        totals, indices = scores.add_(so_far).reshape(len(sentences), -1).topk(count)
     found = zip(sentences, totals.tolist(), indices.tolist(), strict=True)
     return [
         (number * rules.width + beam, token)

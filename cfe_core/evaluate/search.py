@@ -118,11 +118,31 @@ def search_options(
     if length_penalty is not None and not abs(length_penalty) <= 10:
         raise ValueError(f"the length penalty must be between -10 and 10, got {length_penalty}")
     config = model.generation_config
+    beam = beam or max(config.num_beams or 1, least_beam)
+    _check_plain_search(model, beam)
     return {
-        "num_beams": beam or max(config.num_beams or 1, least_beam),
+        "num_beams": beam,
         "length_penalty": next(x for x in (length_penalty, config.length_penalty, 1.0) if x is not None),
-        "do_sample": False,
     }
+
+
+def _check_plain_search(model: PreTrainedModel, beam: int) -> None:
+    """`generate` does not say what a loop other than its own leaves out."""
+    config = model.generation_config
+    others = ["force_words_ids", "stop_strings", "token_healing"]
+    if beam == 1:
+        others += ["penalty_alpha", "dola_layers"]
+    elif config.num_beam_groups != 1:
+        others += ["num_beam_groups"]
+    if name := next((x for x in others if getattr(config, x)), None):
+        raise ValueError(
+            f"{model.name_or_path} sets {name}, which plain beam and greedy search do not have: "
+            "remove it from its generation_config.json"
+        )
+    if config.max_time is not None:
+        print("the model's max_time is ignored: every search runs to its end", file=sys.stderr)
+    if config.cache_implementation == "quantized":
+        print("the model's cache_implementation is ignored: the cache is not quantised", file=sys.stderr)
 
 
 def divider_for(vocabulary: Vocabulary, longest_source: int, longest_output: int) -> Divider:

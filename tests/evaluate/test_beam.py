@@ -20,7 +20,8 @@ OPTIONS = [
     {"num_beams": 2, "early_stopping": "never", "length_penalty": -1.0, "use_cache": False},
     {"num_beams": 3, "forced_bos_token_id": 4, "forced_eos_token_id": END, "no_repeat_ngram_size": 2},
     {"num_beams": 2, "bad_words_ids": [[6]], "renormalize_logits": True, "min_new_tokens": 3},
-    {"num_beams": 2, "encoder_no_repeat_ngram_size": 1, "repetition_penalty": 1.5, "early_stopping": True},
+    {"num_beams": 2, "encoder_no_repeat_ngram_size": 1, "early_stopping": True},
+    {"num_beams": 2, "repetition_penalty": 1.5, "sequence_bias": [[[4, 6], 2.0]]},
 ]
 
 

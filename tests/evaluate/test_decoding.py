@@ -1,4 +1,5 @@
 import unicodedata
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -151,6 +152,43 @@ def test_a_score_is_the_log_probability_over_a_power_of_the_length(ending, beam)
             -model(**source, labels=labels).loss.item() * length**0.4, rel=1e-4
         )
     assert len(lengths) > 1
+
+
+def test_a_config_that_samples_several_sequences_gives_the_one_of_plain_search(ending):
+    model, ours = ending
+    expected = translate(model, ours, LINES, beam=2)
+    model.generation_config.update(do_sample=True, top_k=1, num_beams=4, num_return_sequences=4)
+    assert translate(model, ours, LINES, beam=2) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "refused_with"),
+    [
+        ("num_beam_groups", 2, {2}),
+        ("num_beam_groups", 1, set()),
+        ("penalty_alpha", 0.6, {1}),
+        ("dola_layers", "high", {1}),
+        ("force_words_ids", [[5]], {1, 2}),
+        ("stop_strings", ["."], {1, 2}),
+        ("token_healing", True, {1, 2}),
+    ],
+)
+def test_another_kind_of_search_is_refused_by_name(name, value, refused_with, ending):
+    model, ours = ending
+    setattr(model.generation_config, name, value)
+    for beam in (1, 2):
+        with pytest.raises(ValueError, match=f"sets {name}, ") if beam in refused_with else nullcontext():
+            translate(model, ours, LINES[:1], beam=beam)
+
+
+@pytest.mark.parametrize(("name", "value"), [("max_time", 1e-9), ("cache_implementation", "quantized")])
+def test_a_setting_that_would_spoil_translations_is_ignored_and_named(name, value, ending, capsys):
+    model, ours = ending
+    expected = translate(model, ours, LINES[:1])
+    assert "ignored" not in capsys.readouterr().err
+    setattr(model.generation_config, name, value)
+    assert translate(model, ours, LINES[:1]) == expected
+    assert f"{name} is ignored" in capsys.readouterr().err
 
 
 def test_only_the_models_own_beam_is_widened(ending):
