@@ -1,6 +1,6 @@
 """BLEU, d-BLEU and chrF, by SacreBLEU, on text exactly as it was given."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -13,7 +13,8 @@ from cfe_core.evaluate.languages import bleu_tokenizer
 from cfe_core.evaluate.ngrams import Bleu, ChrF
 from cfe_core.evaluate.tally import Lines, Tally
 
-_LINES_AT_ONCE = 1000  # counting takes many times a text's size
+_CHARACTERS_AT_ONCE = 100_000  # counting takes many times a text's size
+_LINE_COST = 20  # in characters, beside a line's own
 
 
 @dataclass(frozen=True)
@@ -99,8 +100,7 @@ class Overlap:
 def _tally(make: Callable[..., Metric], translations: Sequence[Lines], references: Sequence[Lines]) -> Tally:
     """By the two halves of `corpus_score`, which SacreBLEU's own significance tests also call."""
     blocks = []
-    for start in range(0, len(references[0]), _LINES_AT_ONCE):
-        block = slice(start, start + _LINES_AT_ONCE)
+    for block in _blocks([*translations, *references]):
         metric = make(references=[lines[block] for lines in references])
         counts = [metric._extract_corpus_statistics(lines[block], None) for lines in translations]
         blocks.append(np.array(counts, dtype=np.float64))
@@ -109,3 +109,13 @@ def _tally(make: Callable[..., Metric], translations: Sequence[Lines], reference
         lambda sums: metric._compute_score_from_stats(sums).score,
         str(metric.get_signature()),
     )
+
+
+def _blocks(texts: Sequence[Lines]) -> Iterator[slice]:
+    """By size, since a line may be a whole document."""
+    start = size = 0
+    for stop, lines in enumerate(zip(*texts, strict=True), start=1):
+        size += max(map(len, lines)) + _LINE_COST
+        if size >= _CHARACTERS_AT_ONCE or stop == len(texts[0]):
+            yield slice(start, stop)
+            start, size = stop, 0

@@ -1,4 +1,5 @@
 import math
+import tracemalloc
 
 import pytest
 from hypothesis import given
@@ -61,10 +62,24 @@ def test_input_that_does_not_line_up_is_refused(hypotheses, references, message)
 def test_scores_are_sacrebleus_to_the_last_bit_whatever_the_text(rows):
     lines, *references = zip(*rows, strict=True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("cfe_core.evaluate.metrics._LINES_AT_ONCE", 3)
+        patch.setattr("cfe_core.evaluate.metrics._CHARACTERS_AT_ONCE", 100)
         quality = evaluate(lines, references)
     assert quality.bleu == corpus_bleu(lines, references).score
     assert quality.chrf == corpus_chrf(lines, references).score
+
+
+def test_counting_more_long_lines_takes_no_more_memory(monkeypatch):
+    def peak(count):
+        lines = ["a long document " * 200] * count
+        tracemalloc.start()
+        try:
+            assert evaluate(lines, [lines]).chrf == 100
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    monkeypatch.setattr("cfe_core.evaluate.metrics._CHARACTERS_AT_ONCE", 10_000)
+    assert peak(32) < 2 * peak(4)
 
 
 @pytest.mark.parametrize(
