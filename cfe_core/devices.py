@@ -57,7 +57,8 @@ def describe(device: torch.device) -> str:
     """The hardware's name, for reports."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    return f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads"
+    threads = torch.get_num_threads()
+    return f"{torch.cpu.get_capabilities()['cpu_name']}, {threads} thread{'s' * (threads > 1)}"
 
 
 @contextmanager

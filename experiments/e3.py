@@ -15,7 +15,7 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 from cfe_core.data.corpus import document_offsets, read_lines
 from cfe_core.data.prepare import prepare
-from cfe_core.devices import default_device, describe
+from cfe_core.devices import default_device, describe, dtype_name
 from cfe_core.evaluate.metrics import evaluate
 from cfe_core.evaluate.prompting import Prompted
 from cfe_core.evaluate.tables import grid
@@ -109,7 +109,7 @@ class Lab:
 
 def hardware(recipe: Recipe) -> str:
     device = default_device()
-    return f"{describe(device)}, {str(product_type(recipe, device)).removeprefix('torch.')}"
+    return f"{describe(device)}, {dtype_name(product_type(recipe, device))}"
 
 
 def read(folder: Path, stem: str, *suffixes: str) -> dict[str, list[str]]:

@@ -1,9 +1,11 @@
 import json
 
 import pytest
+import torch
 from sacrebleu import corpus_bleu, corpus_chrf
 
 from cfe_core.data.vocabulary import Vocabulary
+from cfe_core.devices import describe
 from cfe_core.evaluate.decoding import translate
 from tests.commands import run
 from tests.pretrained import language_model, translator, write_lines
@@ -122,3 +124,9 @@ def test_a_mistake_is_one_line_on_standard_error(cfe, command, message, tmp_path
     status, out, err = cfe(command)
     assert (status, out, err.count("\n")) == (1, "", 1)
     assert message in err
+
+
+@pytest.mark.parametrize(("count", "words"), [(1, ", 1 thread"), (2, ", 2 threads")])
+def test_a_cpu_is_described_with_its_threads(count, words, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: count)
+    assert describe(torch.device("cpu")).endswith(words)
