@@ -20,7 +20,7 @@ Lengths = tuple[list[int], list[int]]  # of each segment's queries, and of its k
 
 # Segments whose calls cost less than a layout does. In a 16-bit type the kernel's backward pass sets up
 # three library products for each head and each 32 queries, so there are fewer.
-_FEW, _FEW_IN_16_BITS = 12, 3
+_FEW, _FEW_IN_16_BITS = 24, 3
 _WIDEST_VECTOR = 16
 
 _forward = torch._scaled_dot_product_flash_attention_for_cpu
