@@ -14,6 +14,7 @@ import cfe_core as cfe
 from bench.lengths import fitted
 from bench.test_step import SPECIAL_IDS, corpus, sorted_batch
 from cfe_core.demo.comparison import our_step, padded, stock_step
+from cfe_core.devices import dtype_name
 from cfe_core.ops.activation import activated_linear
 from cfe_core.ops.attention import Segments
 from cfe_core.train.models import transformer
@@ -117,7 +118,7 @@ def attention(sizes):
 
 def step(sizes, stock_batch="random"):
     """Ours always takes a random batch. Stock takes that one, or as many tokens sorted by length."""
-    recipe = dataclasses.replace(sizes.recipe, precision=str(sizes.dtype).removeprefix("torch."))
+    recipe = dataclasses.replace(sizes.recipe, precision=dtype_name(sizes.dtype))
     model = transformer(recipe, sizes.vocabulary, **SPECIAL_IDS).to(sizes.device)
     data = corpus(fitted(recipe.batch_tokens)[:2], recipe.batch_tokens, sizes.vocabulary)
     pairs = data.epoch()[0]

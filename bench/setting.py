@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from cfe_core.devices import fastest_dtype
+from cfe_core.devices import dtype_name, fastest_dtype
 
 PACKAGES = (
     *("transformers", "triton", "numpy", "tokenizers", "sentencepiece", "sacrebleu", "accelerate", "trl"),
@@ -25,7 +25,7 @@ def hardware(device: torch.device) -> dict:
         "kind": "gpu" if gpu else "cpu",
         "name": torch.cuda.get_device_name(device) if gpu else processor,
         "threads": torch.get_num_threads(),
-        "precision": str(fastest_dtype(device)).removeprefix("torch."),
+        "precision": dtype_name(fastest_dtype(device)),
     }
 
 

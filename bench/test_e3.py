@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import cfe_core as cfe
 from bench.floors import bounds
+from bench.gradients import check_step
 from bench.llamas import llama
 from bench.peers import NEEDS_A_GPU, absent
 from bench.test_step import sorted_batch
@@ -124,12 +125,17 @@ def test_e3_step(request, race, tiny, lengths, e3):
     examples, targets = examples_of(chosen, vocabulary), int(chosen[1].sum())
     ids, labels = (torch.cat([x[name] for x in examples]) for name in ("input_ids", "labels"))
 
-    def ours():
+    def our_step():
         options = request.config.option
         compiles = GPU and dtype == torch.bfloat16 and options.full and not options.no_compile
-        step = Step(cfe.hf.patch(twin_of(model)), dataclasses.replace(recipe, compile=compiles))
-        rows = ids, labels, torch.from_numpy(chosen.sum(0)), DEVICE
-        return lambda: step((PackedRows.of(*rows) for _ in range(batches)), batches * targets, 1)["loss"]
+        return Step(cfe.hf.patch(twin_of(model)), dataclasses.replace(recipe, compile=compiles))
+
+    def our_batch():
+        return PackedRows.of(ids, labels, torch.from_numpy(chosen.sum(0)), DEVICE)
+
+    def ours():
+        step = our_step()
+        return lambda: step((our_batch() for _ in range(batches)), batches * targets, 1)["loss"]
 
     def plain_loop(batch, model=model, loss_of=own_loss):
         def step():
@@ -151,6 +157,7 @@ def test_e3_step(request, race, tiny, lengths, e3):
     def agrees(name, loss, ours):
         return "sorted" in name or loss.item() == pytest.approx(ours.item(), rel=1e-3)
 
+    check_step(our_step(), our_batch(), targets, model, lambda: own_loss(model, **padded(examples)))
     alike = examples_of(sorted_batch(corpus, len(ids)), vocabulary)
     unpadded = with_flash if GPU and dtype == torch.bfloat16 else twin_of
     rivals = {

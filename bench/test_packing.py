@@ -2,9 +2,9 @@
 
 import functools
 import importlib.util
-import os
 
 import numpy as np
+import psutil
 
 import cfe_core as cfe
 from bench.peers import Unavailable
@@ -29,7 +29,7 @@ def trl(pairs, capacity):
     tokens = pyarrow.ListArray.from_arrays(offsets, np.zeros(offsets[-1], np.int8))
     dataset = datasets.Dataset(pyarrow.table({"input_ids": tokens}), fingerprint="pairs")
     # Its default batches of 1,000 are no faster, and fill less. Processes pay only on large inputs.
-    processes = os.cpu_count() if len(pairs) >= 100_000 else None
+    processes = len(psutil.Process().cpu_affinity()) if len(pairs) >= 100_000 else None
     options = {"batch_size": None, "num_proc": processes, "new_fingerprint": "packed"}
     return lambda: pack_dataset(dataset, capacity, "bfd", options)
 

@@ -1,12 +1,14 @@
 """What a run does between its steps: validating, saving and resuming, beside stock parts."""
 
 import copy
+import dataclasses
 import os
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file
 from transformers import AutoModelForSeq2SeqLM
 
@@ -19,6 +21,7 @@ from cfe_core.train.models import saved_model
 from cfe_core.train.parallel.ranks import Ranks
 from cfe_core.train.run import Run, claimed
 from cfe_core.train.step import Step, autocast
+from cfe_core.train.validation import validate_translator
 
 
 @pytest.fixture
@@ -32,28 +35,37 @@ def our_step(model, recipe):
 
 def first_pairs(store, count, recipe):
     sides = (Sentences(x.tokens, np.cumsum([0, *x.lengths[:count]])) for x in (store.source, store.target))
-    return Batches(*sides, recipe.batch_tokens, store.vocabulary.start_id)
+    return Batches(*sides, recipe.batch_tokens, store.vocabulary.start_id, one_shape=False)
 
 
 def test_validate(race, preset, tiny, store, held_out):
     name, count = held_out
     recipe, model = translator(name, store.vocabulary, tiny)
+    recipe = dataclasses.replace(recipe, bleu_pairs=0)  # translating has its own benchmark
     step, data = our_step(copy.deepcopy(model), recipe), first_pairs(store, count, recipe)
     tokens, order = int(data.target.lengths.sum()), np.lexsort((data.source.lengths, data.target.lengths))
     model.eval()
+
+    def loss_and_hits(labels, **source):
+        shifted = model.prepare_decoder_input_ids_from_labels(labels)
+        logits = model(**source, decoder_input_ids=shifted, use_cache=False).logits.flatten(0, 1)
+        labels, smoothing = labels.flatten(), recipe.label_smoothing
+        loss = F.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
+        return torch.stack([loss, (logits.argmax(1) == labels).sum()])
 
     @torch.no_grad()
     def stock(size):
         with autocast(step.device, step.dtype):
             batches = np.split(order, range(size, len(order), size))
-            sums = [stock_loss(model, recipe, **padded(data, x, model)) * data.labels_in(x) for x in batches]
-        return float(sum(sums)) / tokens
+            return (sum(loss_and_hits(**padded(data, x, model)) for x in batches) / tokens).tolist()
 
     def ours():
-        return step.evaluate((data.load(x, step.device) for x in data.epoch()), tokens)
+        figures = validate_translator(step, store, data)
+        return [figures["valid_loss"], figures["valid_accuracy"]]
 
     def agrees(name, theirs, ours):
-        return theirs == pytest.approx(ours, rel=1e-4 if step.dtype == torch.float32 else 1e-2)
+        close = 1e-4 if step.dtype == torch.float32 else 1e-2
+        return theirs == pytest.approx(ours, rel=close, abs=10 * close)  # a near tie can turn a hit
 
     sizes = preset.by_length[-2:]
     peers = {f"stock, length-sorted, {n} a batch": lambda n=n: lambda: stock(n) for n in sizes}

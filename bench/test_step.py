@@ -10,14 +10,16 @@ import torch
 
 from bench import assembly
 from bench.floors import bounds
+from bench.gradients import check_step
 from cfe_core.data.batches import Batches
 from cfe_core.data.scores import Scores
 from cfe_core.data.store import Sentences
-from cfe_core.demo.comparison import our_step, padded, stock_step
-from cfe_core.devices import default_device, fastest_dtype
+from cfe_core.demo.comparison import our_step, padded, stock_loss, stock_step
+from cfe_core.devices import default_device, dtype_name, fastest_dtype
 from cfe_core.hf import patch
 from cfe_core.train.models import transformer
 from cfe_core.train.recipe import Recipe
+from cfe_core.train.step import Step
 
 DEVICE = default_device()
 SPECIAL_IDS = {"pad_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 2}
@@ -58,10 +60,17 @@ def layers_of(model, data, pairs):
     return shapes
 
 
+def check_gradients(model, recipe, data, pairs, batch):
+    twin = patch(copy.deepcopy(model), label_smoothing=recipe.label_smoothing, margin=recipe.margin)
+    step = Step(twin, dataclasses.replace(recipe, objective="cfe"))
+    ours = step, data.load(pairs, DEVICE), data.labels_in(pairs)
+    check_step(*ours, model, lambda: stock_loss(model, recipe, **batch))
+
+
 def test_cfe_step(race, tiny, lengths, step):
     kind, tokens, precision = step
     dtype = fastest_dtype(DEVICE) if precision == "fastest" else getattr(torch, precision)
-    recipe, vocabulary = Recipe(precision=str(dtype).removeprefix("torch."), positions=256), 32000
+    recipe, vocabulary = Recipe(precision=dtype_name(dtype), positions=256), 32000
     if tiny:
         recipe = dataclasses.replace(recipe, width=32, layers=1, feed_forward=32)
         vocabulary, tokens = 100, 128
@@ -70,6 +79,7 @@ def test_cfe_step(race, tiny, lengths, step):
     data = corpus(lengths(count)[:2] if kind == "random" else np.full((2, count), 32), tokens, vocabulary)
     pairs = data.epoch()[0]
     batch = padded(data, pairs, model)
+    check_gradients(model, recipe, data, pairs, batch)
     one_pass = {name: x for name, x in batch.items() if name != "teacher_nll"}
 
     def patched():

@@ -16,6 +16,7 @@ import torch
 import transformers
 
 import cfe_core as cfe
+from bench.gradients import tolerance, without_dropout
 from bench.memory import RESIDENT, growth
 from cfe_core.demo.comparison import stock_loss
 from cfe_core.devices import default_device, fastest_dtype
@@ -136,14 +137,15 @@ def sft_trainer(job, patched, packing):
 
 
 def train_in_turns(connection, build, *arguments):
-    """Makes a step for each message, and answers with its loss and the peak memory."""
+    """Makes a step for each message, and answers with its loss, its gradient's norm and the peak memory."""
 
     class Turns(transformers.TrainerCallback):
         def on_train_begin(self, *_, **__):
             connection.recv()
 
         def on_log(self, *_, logs, **__):  # reading the loss has waited for the device
-            connection.send((logs["loss"], peak_bytes()))
+            first_step.close()
+            connection.send(((logs["loss"], logs["grad_norm"]), peak_bytes()))
             self.on_train_begin()
 
     peak_bytes = growth(default_device())
@@ -151,7 +153,9 @@ def train_in_turns(connection, build, *arguments):
     trainer = build(*arguments)
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.add_callback(Turns())
-    trainer.train()
+    with contextlib.ExitStack() as first_step:  # which is checked, and not timed
+        first_step.enter_context(without_dropout(trainer.model))
+        trainer.train()
 
 
 @pytest.fixture
@@ -187,13 +191,13 @@ def compare(race, report, tiny, lengths, tmp_path, monkeypatch):
 
             def step():
                 ours.send(None)
-                loss, peaks[name] = ours.recv()
-                return loss
+                result, peaks[name] = ours.recv()
+                return result
 
             return step
 
-        def agrees(name, loss, ours):
-            return loss == pytest.approx(ours, rel=0.2 if tiny else 0.05)  # each draws its own dropout
+        def agrees(name, theirs, ours):
+            return theirs == pytest.approx(ours, rel=tolerance(getattr(torch, precision)))
 
         with contextlib.ExitStack() as processes:
             stock, close_rounds = {"stock": lambda: contender("stock")}, 41 if sentences == 1 else 7

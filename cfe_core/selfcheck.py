@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 import cfe_core as cfe
+from cfe_core.devices import dtype_name
 from cfe_core.ops.activation import activated_linear
 from cfe_core.ops.attention import Segments
 from cfe_core.ops.dropout import dropout
@@ -231,7 +232,7 @@ def run(device: torch.device, checks: Iterable[Check] = CHECKS) -> Iterator[Resu
     lacks_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
     for check in checks:
         dtype = FP16 if check.dtype == BF16 and lacks_bfloat16 else check.dtype
-        name = f"{check.name} ({str(dtype).removeprefix('torch.')})"
+        name = f"{check.name} ({dtype_name(dtype)})"
         limit = 0.0 if check.exact else LIMITS[dtype]
         try:
             torch.manual_seed(0)
