@@ -34,7 +34,11 @@ def our_step(model, recipe):
 
 
 def first_pairs(store, count, recipe):
-    sides = (Sentences(x.tokens, np.cumsum([0, *x.lengths[:count]])) for x in (store.source, store.target))
+    def first(side):
+        offsets = np.cumsum([0, *side.lengths[:count]])
+        return Sentences(side.tokens[: offsets[-1]], offsets)
+
+    sides = map(first, (store.source, store.target))
     return Batches(*sides, recipe.batch_tokens, store.vocabulary.start_id, one_shape=False)
 
 
