@@ -59,7 +59,7 @@ def scheduled_sampling(model: Any, batch: PackedPairs, at: Context) -> Parts:
     """SS: ever more of the decoder's inputs are what a first pass predicted for them."""
     memory, gold = encode(model, batch)
     with torch.no_grad():
-        predicted = likeliest(model, decode(model, batch, memory, gold))
+        predicted = _likeliest(model, decode(model, batch, memory, gold))
     # k / (k + exp(step / k)), with the recipe's horizon stretched to the run that k was chosen for.
     step = at.step * (SAMPLING_STEPS / at.recipe.horizon)
     chance = torch.sigmoid(math.log(SAMPLING_DECAY) - step / SAMPLING_DECAY)
@@ -109,7 +109,7 @@ OBJECTIVES: dict[str, Objective] = {
 }
 
 
-def likeliest(model: Any, states: Tensor) -> Tensor:
+def _likeliest(model: Any, states: Tensor) -> Tensor:
     """The token that each of the decoder's states predicts."""
     rows = max(_LOGITS // model.lm_head.out_features, 1)
     return torch.cat([logits_of(model, chunk).argmax(1) for chunk in states.split(rows)])

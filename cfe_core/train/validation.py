@@ -3,17 +3,24 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from cfe_core.data.batches import Batches
 from cfe_core.data.by_length import batches_by_length
 from cfe_core.data.store import Store
 from cfe_core.evaluate.metrics import evaluate
 from cfe_core.evaluate.search import BATCH_TOKENS, generate_rows
 from cfe_core.hf.encoder_decoder import decoder_states
-from cfe_core.hf.loss import sums_from_states
+from cfe_core.hf.loss import logits_of, sums_from_logits
 from cfe_core.packed import PackedPairs
 from cfe_core.train.feeds import Loader
-from cfe_core.train.objectives import Context, Parts, likeliest
+from cfe_core.train.objectives import Context, Parts
 from cfe_core.train.step import Step
+
+_LOGITS, _FEWEST_ROWS = (
+    1 << 21,
+    256,
+)  # at a time: few enough for the cache, and enough for a full-speed product
 
 
 def validate_causal(step: Step, data: Loader, batches: Sequence[Any]) -> dict[str, float]:
@@ -32,11 +39,14 @@ def validate_translator(step: Step, pairs: Store, data: Batches) -> dict[str, fl
 
 def _loss_and_hits(model: Any, batch: PackedPairs, at: Context) -> Parts:
     """A hit is a label that is the likeliest token, given the labels before it."""
-    states = decoder_states(model, batch)
-    return {
-        "loss": sums_from_states(model, model.cfe_settings, states, batch)["loss"] / at.tokens,
-        "hits": (likeliest(model, states) == batch.labels).sum(),
-    }
+    rows, losses, hits = max(_LOGITS // model.lm_head.out_features, _FEWEST_ROWS), [], []
+    for states, labels in zip(
+        decoder_states(model, batch).split(rows), batch.labels.split(rows), strict=True
+    ):
+        logits = logits_of(model, states)  # the hits need them, so a fused loss would only repeat the product
+        losses.append(sums_from_logits(model.cfe_settings, [logits], labels)["loss"])
+        hits.append(logits.argmax(1) == labels)
+    return {"loss": torch.stack(losses).sum() / at.tokens, "hits": torch.cat(hits).sum()}
 
 
 def _bleu(model: Any, pairs: Store, count: int) -> float:

@@ -18,7 +18,9 @@ from tests.tokenizers import ENGLISH, GERMAN, LANGUAGES, published
 from tests.train.toy_runs import RECIPE, SMALL, log_of, prepared, weights
 
 
-def test_plain_transformers_loads_a_run_and_gives_its_loss_and_translations(corpus, tmp_path):
+def test_plain_transformers_loads_a_run_and_gives_its_loss_and_translations(corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr("cfe_core.train.validation._LOGITS", 0)
+    monkeypatch.setattr("cfe_core.train.validation._FEWEST_ROWS", 50)
     recipe = replace(RECIPE, max_steps=40, precision="float32", smoothing="torch")
     end = train(recipe, corpus / "train", tmp_path, valid=corpus / "valid")
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "best").to(default_device())
