@@ -110,6 +110,7 @@ CPU = Preset(
         "e3": [("20M", 1024, 1, 1)],
         "head": [(512, 512, 32000)],
         "hinge": [("tokens", 512)],
+        "workspace": [4096],
         "attention": [("sentences", "causal", 3584, HEADS), ("long", "causal", 2304, HEADS)],
         "scored": [("35M", 1000)],
     },
