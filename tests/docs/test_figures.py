@@ -1,9 +1,12 @@
 """The pages' figures are those of the committed result files, or of the code that derives them."""
 
 import json
+import re
 
 import pytest
 
+from bench import result_file
+from bench.sections import by_family
 from cfe_core.devices import largest_batch
 from cfe_core.evaluate.results import read_rows
 from cfe_core.evaluate.tables import table
@@ -30,6 +33,23 @@ def test_the_cfe_comparisons_tables_and_the_readmes_bleu_are_its_results():
     bleu = next(row.scores["bleu"] for row in rows if row.system == "tx")
     assert bleu.signature in page
     assert f"BLEU {bleu.mean:.2f}" in README.read_text(encoding="utf-8")
+
+
+def test_the_readmes_headlines_are_the_benchmarks_results():
+    results = result_file.read(result_file.COMMITTED / "amd-epyc-with-avx2-2-threads-float32.json")
+    cases, readme = result_file.cases_of(results), README.read_text(encoding="utf-8")
+    rows = [
+        ("cfe_step[random-2048-float32]", "stock, a length-sorted batch"),
+        ("cfe_step[random-2048-float32]", "stock"),
+        ("e3_step[20M-2048-1-1]", "stock, a length-sorted batch"),
+        ("cfe_loss[tokens-2048]", "compiled"),
+        ("seq2seq_trainer[marian-mle-random-16-float32]", "stock"),
+        ("score[35M-4000]", "stock, file order"),
+    ]
+    times = [(by_family(cases[case]["figures"]["ms"]), peer) for case, peer in rows]
+    assert re.findall(r"([\d.]+)×", readme) == [f"{x[peer] / x['ours']:.1f}" for x, peer in times]
+    workspace = cases["workspace[16384]"]["figures"]["MiB"]
+    assert re.findall(r"([\d,]+) MiB", readme) == [f"{workspace[x]:,.0f}" for x in ("ours", "eager")]
 
 
 @pytest.mark.parametrize("name", ["table3", "ratios", "domain", "context"])
