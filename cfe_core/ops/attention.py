@@ -111,12 +111,12 @@ def _attend(
     way = lengths and attention_sdpa.fastest_way(lengths, projections)
     if lengths and way == "in place":
         return attention_sdpa.in_place(projections, heads, lengths, causal, scale)
-    if offsets:
+    if offsets is not None:
         # A layout's shapes may depend on the offsets' values, so under the compiler each pass makes its own.
         layout = list(offsets) if traced else _layout(offsets, projections, longest, causal)
     if way == "gathered":
         return attention_sdpa.Gathered.apply(layout, heads, causal, scale, *projections)
-    settings = heads, *longest, causal, scale, p, traced and bool(offsets)
+    settings = heads, *longest, causal, scale, p, traced and offsets is not None
     return _attention(projections, layout, draw_seed(p, q), *settings)[0]
 
 
