@@ -117,7 +117,7 @@ def test_e3_step(request, race, tiny, lengths, e3):
     size, row, rows, batches = TINY if tiny else e3
     model = llama(size, DEVICE)
     vocabulary = model.config.vocab_size
-    recipe = Recipe(label_smoothing=0.0, learning_rate=1e-9, cuda_graph=False)  # the loss stays comparable
+    recipe = Recipe(label_smoothing=0.0, learning_rate=1e-9)  # the loss stays comparable
     dtype, optimizer = product_type(recipe, DEVICE), torch.optim.AdamW(model.parameters(), 1e-12, fused=True)
     corpus = lengths(100_000)[:2] + np.array([[PROMPT], [0]])
     packed = cfe.pack(corpus.sum(0), row)

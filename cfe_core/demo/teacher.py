@@ -26,7 +26,7 @@ from cfe_core.train.step import Step
 
 def train_teacher(texts: Sequence[str], vocabulary: Vocabulary, recipe: Recipe, out: Path) -> Teacher:
     """A Llama of the recipe's shape, trained on the texts exactly as it will later read them."""
-    recipe = dataclasses.replace(recipe, dropout=0.0, cuda_graph=False)  # a stock Llama takes padded batches
+    recipe = dataclasses.replace(recipe, dropout=0.0)
     model = causal_model(llama_config(recipe, vocabulary.target_size), None, recipe, Ranks())
     teacher = Teacher(model, vocabulary.tokenizer, "the demo's language model")
     sentences = Sentences.of(teacher.encode(texts))
