@@ -52,7 +52,7 @@ Case = Callable[[Setting], Work]
 def head(setting: Setting, vocabulary: int, width: int) -> Work:
     """The first product and its softmax. Only a check goes on to a gradient, which reads what they left."""
     weight, hidden = setting.random(vocabulary, width, scale=width**-0.5), setting.random(setting.rows, width)
-    layer = Head(weight, setting.random(vocabulary, widened=True), setting.dtype, False, False)
+    layer = Head(weight, setting.random(vocabulary, widened=True), setting.dtype)
     target = torch.randint(vocabulary, (setting.rows,), device=hidden.device)
     ones, d_hidden = hidden.new_ones(setting.rows), torch.zeros_like(hidden)
     wanted = d_hidden if setting.checking else None

@@ -92,7 +92,7 @@ def head_sums(
 
 
 def _is_cheaper_unfused(weight: Tensor, rows: int) -> bool:
-    """A few rows' logits cost less than the fused loss's launches, or its float32 copy of a gradient."""
+    """A few rows' logits cost less than the fused loss's launches, or its passes over a gradient."""
     if weight.is_cpu and weight.dtype == torch.float32:
         return False
     return weight.requires_grad and weight.numel() - 2 * rows * len(weight) > _CACHED

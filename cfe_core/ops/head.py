@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from cfe_core.ops.hinge import Hinge
+from cfe_core.ops.saved import is_plain
 from cfe_core.ops.targets import SKIP
 from cfe_kernels import backend
 from cfe_kernels.portable.loss import set_columns
@@ -23,6 +24,8 @@ from cfe_kernels.precision import wide
 Rows = Tensor | slice
 # Given a chunk's rows and their losses, the weight of each in the gradient, from −1 to 1.
 Weigh = Callable[[Rows, Tensor], Tensor]
+# With this many rows for each of the weight's columns, bfloat16 logits are as large as a float32 d_weight.
+_ROWS_PER_COLUMN = 2
 
 
 def headroom(dtype: torch.dtype) -> float:
@@ -32,6 +35,15 @@ def headroom(dtype: torch.dtype) -> float:
 
 def d_hidden_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype == torch.float16 else dtype
+
+
+def d_weight_dtype(weight: Tensor, target: Tensor, dtype: torch.dtype) -> torch.dtype:
+    """bfloat16 if all the rows' logits take less room than a float32 sum: a sweep is then one product.
+
+    Never in a trace, which would be repeated when the number of rows crosses that line.
+    """
+    narrow = weight.dtype == dtype == torch.bfloat16 and is_plain(target)
+    return dtype if narrow and target.shape[0] <= _ROWS_PER_COLUMN * weight.shape[1] else wide(dtype)
 
 
 class _Unnormalised(NamedTuple):
@@ -48,8 +60,14 @@ class Head:
     """Sweeps hidden states through one output layer, and sums its gradients over the sweeps."""
 
     def __init__(
-        self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, want_weight: bool, want_bias: bool
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        d_weight_kind: torch.dtype | None = None,
+        want_bias: bool = False,
     ) -> None:
+        """`d_weight_kind` is from `d_weight_dtype`, or None if that gradient is not wanted."""
         self.kernels = kernels = backend(weight)
         self.dtype, self.wide = dtype, wide(dtype)
         self.vocabulary = len(weight)
@@ -60,7 +78,11 @@ class Head:
         self.has_exp_product = kernels.has_exp_product(weight)
         self._workspace = weight.new_empty(0, self.vocabulary)
         self._means: tuple[Tensor, Tensor | float] | None = None
-        self._d_weight = large_empty(weight.shape, self.wide, self.device) if want_weight else None
+        self._d_weight = None
+        if d_weight_kind is not None:
+            self._d_weight = large_empty(weight.shape, d_weight_kind, self.device)
+        if d_weight_kind == torch.bfloat16:  # too coarse to add up chunks in
+            self.most_rows = _ROWS_PER_COLUMN * weight.shape[1]
         self._d_weight_started = False
         self._uniform: list[Tensor] = []  # each chunk's share of what every row of d_weight has yet to lose
         self._d_bias = weight.new_zeros(self.vocabulary, 1, dtype=self.wide) if want_bias else None
@@ -70,7 +92,7 @@ class Head:
         if self._d_weight is not None and not self._d_weight_started:
             self._d_weight.zero_()
         if self._d_weight is not None and self._uniform:
-            self._d_weight.sub_(torch.stack(self._uniform).sum(0), alpha=1 / self.vocabulary)
+            self._d_weight -= (torch.stack(self._uniform).sum(0) / self.vocabulary).to(self._d_weight.dtype)
         return self._d_weight, None if self._d_bias is None else self._d_bias[:, 0]
 
     def sweep(

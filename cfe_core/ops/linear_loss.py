@@ -10,17 +10,18 @@ import torch
 from torch import Tensor
 
 from cfe_core.ops.checks import refuse_double_backward
-from cfe_core.ops.head import Head, d_hidden_dtype, headroom
+from cfe_core.ops.head import Head, d_hidden_dtype, d_weight_dtype, headroom
 from cfe_core.ops.hinge import Hinge
 from cfe_core.ops.saved import may_overwrite_saved
 from cfe_core.ops.targets import SKIP
 from cfe_kernels import backend
+from cfe_kernels.portable.memory import large_empty
 from cfe_kernels.precision import wide
 
 
 @torch.library.custom_op("cfe::scaled", mutates_args=())
 def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    return backend(gradient).scaled(gradient, factor, dtype)
+    return backend(gradient).scaled(gradient, factor, large_empty(gradient.shape, dtype, gradient.device))
 
 
 @_scaled.register_fake
@@ -30,8 +31,8 @@ def _(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _scale(gradient: Tensor, factor: Tensor, dtype: torch.dtype, *, in_place: bool) -> Tensor:
     """`in_place` spares a second tensor of the weight's size, unless the result is to be narrowed."""
-    if in_place and gradient.dtype == factor.dtype == dtype:
-        return gradient.mul_(factor)
+    if in_place and gradient.dtype == dtype:
+        return backend(gradient).scaled(gradient, factor, gradient)
     return _scaled(gradient, factor, dtype)
 
 
@@ -49,6 +50,7 @@ def summed_losses(
     runs: Tensor | None,
     margin: float,
     dtype: torch.dtype,
+    d_weight_kind: torch.dtype,
     wanted: list[bool],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Σ row_weights·(smoothed NLL of `hidden`) + Σ hinge(NLL of `fluency_hidden`); either may be None.
@@ -57,7 +59,7 @@ def summed_losses(
     `headroom`. One that is not `wanted` is empty.
     """
     with torch.autocast(weight.device.type, enabled=False):
-        head = Head(weight, bias, dtype, *wanted[2:])
+        head = Head(weight, bias, dtype, d_weight_kind if wanted[2] else None, wanted[3])
         d_hidden, d_fluency = (
             x.new_zeros(x.shape, dtype=d_hidden_dtype(dtype)) if x is not None and want else None
             for x, want in zip((hidden, fluency_hidden), wanted, strict=False)
@@ -83,10 +85,10 @@ def summed_losses(
 
 @summed_losses.register_fake
 def _(*arguments: Any) -> tuple[Tensor, ...]:
-    inputs, target, dtype, wanted = arguments[:4], arguments[4], arguments[-2], arguments[-1]
+    inputs, target, (dtype, d_weight_kind, wanted) = arguments[:4], arguments[4], arguments[-3:]
     sums = wide(dtype)
     losses = (target.new_empty(0 if x is None else target.shape, dtype=sums) for x in inputs[:2])
-    kinds = d_hidden_dtype(dtype), d_hidden_dtype(dtype), sums, sums
+    kinds = d_hidden_dtype(dtype), d_hidden_dtype(dtype), d_weight_kind, sums
     gradients = (
         x.new_empty(x.shape, dtype=kind) if want else target.new_empty(0, dtype=sums)
         for x, kind, want in zip(inputs, kinds, wanted, strict=True)
@@ -96,7 +98,7 @@ def _(*arguments: Any) -> tuple[Tensor, ...]:
 
 def _keep_gradients(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.dtypes = [x.dtype if want else None for x, want in zip(inputs, inputs[-1], strict=False)]
-    ctx.headroom, ctx.others = headroom(inputs[-2]), len(inputs) - 4
+    ctx.headroom, ctx.others = headroom(inputs[-3]), len(inputs) - 4
     ctx.save_for_backward(*output[3:])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
@@ -123,7 +125,7 @@ def token_losses(
 ) -> Tensor:
     """Each row's smoothed NLL."""
     with torch.autocast(weight.device.type, enabled=False):
-        return Head(weight, bias, dtype, False, False).sweep(hidden, target, smoothing)
+        return Head(weight, bias, dtype).sweep(hidden, target, smoothing)
 
 
 @token_losses.register_fake
@@ -147,8 +149,8 @@ def _recompute(ctx: Any, d_losses: Tensor) -> tuple[Tensor | None, ...]:
     inputs = hidden, None, weight, bias
     wanted = [ctx.needs_input_grad[0], False, *ctx.needs_input_grad[1:3]]
     target = torch.where(d_losses == 0, SKIP, target)
-    no_hinge = None, None, None, 0.0
-    results = summed_losses(*inputs, target, ctx.smoothing, d_losses / size, *no_hinge, ctx.dtype, wanted)
+    no_hinge, dtypes = (None, None, None, 0.0), (ctx.dtype, d_weight_dtype(weight, target, ctx.dtype))
+    results = summed_losses(*inputs, target, ctx.smoothing, d_losses / size, *no_hinge, *dtypes, wanted)
     factor = size / headroom(ctx.dtype)
     d_hidden, _, d_weight, d_bias = (
         _scale(gradient, factor, x.dtype, in_place=True) if x is not None and want else None

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from cfe_core.ops.checks import check_finite, check_reduction, check_smoothing, check_tensor, product_dtype
+from cfe_core.ops.head import d_weight_dtype
 from cfe_core.ops.hinge import Hinge, number_runs
 from cfe_core.ops.linear_loss import summed_losses, token_losses
 from cfe_core.ops.logit_loss import logit_losses
@@ -251,7 +252,10 @@ class _Layer(NamedTuple):
             inputs = first, second, weight, bias
             wanted = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in inputs]
             terms = (None, None, None, 0.0) if hinge is None else hinge
-            total, mle, nll, *_ = summed_losses(*inputs, tokens.target, epsilon, None, *terms, dtype, wanted)
+            dtypes = dtype, d_weight_dtype(weight, tokens.target, dtype)
+            total, mle, nll, *_ = summed_losses(
+                *inputs, tokens.target, epsilon, None, *terms, *dtypes, wanted
+            )
             return tokens.reduce(total), mle, nll
         mle = nll = None
         total = 0

@@ -44,8 +44,6 @@ def head(dtype, width, vocabulary, rows=3584, biased=True, smoothing=0.1):
         empty(vocabulary, width, dtype=dtype),
         empty(vocabulary, dtype=torch.float32) if biased else None,
         dtype,
-        False,
-        False,
     )
     layer.sweep(
         empty(rows, width, dtype=dtype), empty(rows, dtype=torch.int64), smoothing, lambda _, loss: loss

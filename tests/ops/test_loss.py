@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cfe_core as cfe
+from cfe_core.ops import head
 from cfe_kernels import portable
 from tests import oracle
 from tests.oracle import DEVICE, KERNELS, ON_HOST, assert_accurate, each_dtype, randint, randn
@@ -26,6 +27,7 @@ def problem(dtype, shape=(3, 17), width=40, vocabulary=301):
 @pytest.fixture(params=["one chunk", "chunks", *["chunks as on a device"] * ON_HOST])
 def chunk(request, monkeypatch, as_on_a_device):
     if request.param != "one chunk":
+        monkeypatch.setattr(head, "_ROWS_PER_COLUMN", 0)
         for kernels in (KERNELS, portable):
             monkeypatch.setattr(kernels, "chunk_rows", lambda *_: 16)
     if "device" in request.param:

@@ -134,14 +134,27 @@ def test_a_batch_of_upstream_gradients(loss):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_the_weight_gradient_is_never_copied(monkeypatch, reduction):
-    hidden, weight, _, target = problem(torch.float32)
+@pytest.mark.parametrize(
+    ("dtype", "rows", "copied"),
+    [(torch.float32, 81, False), (torch.bfloat16, 80, False), (torch.bfloat16, 81, True)],
+)
+def test_the_weight_gradient_is_copied_only_to_narrow_a_sum(monkeypatch, reduction, dtype, rows, copied):
+    hidden, weight, _, target = problem(dtype, (rows,), width=40)
     places, product = [], KERNELS.product
     monkeypatch.setattr(
         KERNELS, "product", lambda *x, **y: places.append(x[2].data_ptr()) or product(*x, **y)
     )
     fused(hidden, weight.requires_grad_(), target, reduction=reduction).sum().backward()
-    assert weight.grad.data_ptr() == places[-1]
+    assert (weight.grad.data_ptr() != places[-1]) == copied
+
+
+def test_a_bfloat16_gradient_is_scaled_by_the_unrounded_factor():
+    hidden, weight, _, target = problem(torch.bfloat16)
+    factor = torch.tensor(1 + 2**-8 - 2**-12, device=DEVICE)  # which bfloat16 would round to 1
+    leaves = hidden.requires_grad_(), weight.requires_grad_()
+    unscaled = torch.autograd.grad(fused(*leaves, target, reduction="sum"), leaves)
+    scaled = torch.autograd.grad(fused(*leaves, target, reduction="sum"), leaves, factor)
+    torch.testing.assert_close(scaled, [(x.float() * factor).bfloat16() for x in unscaled], rtol=0, atol=0)
 
 
 @pytest.mark.skipif(
@@ -230,9 +243,10 @@ def test_what_the_weights_rows_share_does_not_leak_into_the_gradient(monkeypatch
     )
 
 
-def test_the_weight_gradient_is_summed_in_float32(monkeypatch):
+@pytest.mark.parametrize("width", [16, 50], ids=["chunks", "one product"])
+def test_the_weight_gradient_is_summed_in_float32(monkeypatch, width):
     monkeypatch.setattr(KERNELS, "chunk_rows", lambda *_: 1)
-    hidden, weight, _, _ = problem(torch.bfloat16, (1,), 16, 24)
+    hidden, weight, _, _ = problem(torch.bfloat16, (1,), width, 24)
     # In bfloat16, a sum of equal terms drifts by several percent within a hundred of them.
     target = torch.zeros(100, dtype=torch.int64, device=DEVICE)
     assert_like_plain(fused, hidden.expand(100, -1), weight, target)

@@ -26,7 +26,7 @@ def arguments(name, dtype):
         "kernel_targets": (target, randn(6), 20, -100),
         "logit_losses": (leaf(6, 20), target, 0.1),
         "token_losses": (leaf(6, 16), *layer, dtype),
-        "summed_losses": (leaf(6, 16), leaf(6, 16), *layer, None, *hinge, dtype, [True] * 4),
+        "summed_losses": (leaf(6, 16), leaf(6, 16), *layer, None, *hinge, dtype, torch.float32, [True] * 4),
         "residual_layer_norm": (leaf(4, 16), leaf(6, 16), *map(leaf, [16] * 4), 0.1, seed, 1e-5, True, 4),
         "activated_linear": (leaf(6, 16), leaf(24, 16), leaf(24), "gelu", 0.1, seed),
         "dropout": (leaf(6, 16), 0.1, seed),

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from cfe_kernels.portable.memory import blocks, large_empty
+from cfe_kernels.portable.memory import blocks
 
 _PARTIAL_ELEMENTS = 1 << 21  # a partial product is added while it is still in the cache
 
@@ -30,10 +30,10 @@ def column_means(matrix: Tensor) -> Tensor:
     return torch.stack([matrix[rows].float().sum(0) for rows in blocks(matrix)]).sum(0) / len(matrix)
 
 
-def scaled(tensor: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    """A new tensor of `dtype`: the product with a 0-dimensional factor, rounded once."""
-    out = large_empty(tensor.shape, dtype, tensor.device)
+def scaled(tensor: Tensor, factor: Tensor, out: Tensor) -> Tensor:
+    """Fills `out`, which may be the tensor, with its product with a 0-dimensional factor, rounded once."""
     factor = factor.reshape(1)  # with a dimension, its type counts in the promotion
-    for rows in blocks(tensor) if tensor.is_cpu else [slice(None)]:
+    copies = tensor.is_cpu and not tensor.dtype == factor.dtype == out.dtype
+    for rows in blocks(tensor) if copies else [slice(None)]:
         torch.mul(tensor[rows], factor, out=out[rows])
     return out
