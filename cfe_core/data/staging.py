@@ -63,6 +63,8 @@ def locked(folder: Path) -> Iterator[None]:
     with _beside(folder):
         lock = _acquire(folder)
     try:
+        with suppress(OSError):  # whoever may write here may take it after a kill, whatever our umask
+            file.chmod(folder.parent.stat().st_mode & 0o666)
         check_unlocked(folder.parent)  # which may be about to be replaced
         recover(folder)
         yield
@@ -86,7 +88,11 @@ def recover(folder: Path) -> None:
     """Clear up after a `staged` block whose process was killed. No other may be at work on `folder`."""
     folder = folder.resolve()
     for scratch in folder.parent.glob(f".{glob.escape(folder.name)}.partial-*"):
-        _clear(scratch, folder)
+        try:
+            _clear(scratch, folder)
+        except PermissionError as error:
+            advice = "a killed job left this, and only its owner can clear it: have them run it again"
+            raise PermissionError(error.errno, advice, str(scratch)) from error
 
 
 @contextmanager

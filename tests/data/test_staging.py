@@ -133,6 +133,23 @@ def test_a_folder_that_cannot_be_replaced_is_refused_before_the_work(tmp_path, m
             pytest.fail("the work began")
 
 
+@pytest.mark.parametrize(("folder", "lock"), [(0o2775, 0o664), (0o700, 0o600)], ids=["shared", "private"])
+def test_whoever_may_write_in_the_folder_may_open_its_lock(tmp_path, folder, lock):
+    tmp_path.chmod(folder)
+    with locked(tmp_path / "x"):
+        assert (tmp_path / ".x.lock").stat().st_mode & 0o7777 == lock
+
+
+def test_what_another_users_killed_job_left_is_named(tmp_path, monkeypatch):
+    def forbidden(*_):
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    (tmp_path / ".x.partial-1/old").mkdir(parents=True)
+    monkeypatch.setattr(type(tmp_path), "rename", forbidden)
+    with pytest.raises(PermissionError, match=r"only its owner can clear it.*\.x\.partial-1'"):
+        recover(tmp_path / "x")
+
+
 def test_a_lock_ends_with_its_process_though_a_child_lives_on(tmp_path):
     ours, theirs = Pipe()
     if (holder := os.fork()) == 0:
