@@ -121,15 +121,12 @@ def test_nan_in_a_row_that_does_not_count_stays_out_of_the_logits_gradient(again
 
 
 @each_loss
-def test_a_batch_of_upstream_gradients(loss):
-    hidden, weight, _, target = problem(torch.float32)
-    upstream = torch.tensor([2.0, -3.0], device=DEVICE)
-    ours, stock = (
-        torch.autograd.grad(
-            f(hidden, weight.requires_grad_(), target), weight, upstream, is_grads_batched=True
-        )
-        for f in (loss, plain)
-    )
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_batch_of_upstream_gradients(loss, reduction):
+    hidden, weight, _, target = problem(torch.float32, (9,))
+    upstream = randn(2) if reduction == "mean" else randn(2, 9)
+    values = (f(hidden, weight.requires_grad_(), target, reduction=reduction) for f in (loss, plain))
+    ours, stock = (torch.autograd.grad(x, weight, upstream, is_grads_batched=True) for x in values)
     torch.testing.assert_close(ours, stock)
 
 
@@ -448,6 +445,17 @@ def test_compiled_equals_eager(reduction):
     backend = "inductor" if reduction == "mean" and not (INTERPRETED or too_old) else "aot_eager"
     compiled = torch.compile(total, fullgraph=True, backend=backend)
     torch.testing.assert_close(*(oracle.differentiate(f, [hidden, weight, bias]) for f in (compiled, total)))
+
+
+@pytest.mark.skipif(INTERPRETED, reason="the compiler sees the same ops on every back end")
+def test_a_compiled_bfloat16_backward_pass_serves_any_number_of_rows():
+    compiled = torch.compile(functools.partial(fused, reduction="none"), dynamic=True, backend="aot_eager")
+    for rows, stance in ((9, "default"), (90, "fail_on_recompile")):
+        hidden, weight, _, target = problem(torch.bfloat16, (rows,))
+        with torch.compiler.set_stance(stance):
+            ours = oracle.differentiate(lambda h, w, t=target: compiled(h, w, t), [hidden, weight])
+    eager = oracle.differentiate(lambda h, w: fused(h, w, target, reduction="none"), [hidden, weight])
+    torch.testing.assert_close(ours, eager)
 
 
 @each_loss
