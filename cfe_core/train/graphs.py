@@ -1,6 +1,7 @@
 """Keeping a GPU busy: launches replayed as CUDA graphs, and batches copied while the step before runs."""
 
 import functools
+import gc
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -69,6 +70,7 @@ class Graphs:
         return result
 
     def _capture(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> _Captured:
+        gc.collect()  # an earlier run's graph, if it were collected during the capture, would spoil it
         graph, inputs = torch.cuda.CUDAGraph(), tree_map_only(Tensor, torch.clone, arguments)
         with torch.cuda.graph(graph, self._pool, self._stream):
             outputs = function(*inputs)

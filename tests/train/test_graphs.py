@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -164,6 +166,24 @@ def test_each_signature_warms_up_on_the_stream_that_captures_it_and_never_beside
     assert events(3) == ["capture on side in pool 2"]
     assert events(4) == warm_up
     assert events(5) == events(2) == []
+
+
+@counted
+def test_a_graph_that_only_a_cycle_holds_is_destroyed_before_a_capture_and_not_within_it(monkeypatch):
+    log, runner = pretend_cuda(monkeypatch), graphs.Graphs(CPU)
+
+    def work(x):
+        if log[-1].startswith("capture"):
+            gc.collect()  # as any allocation may
+        return x + 1
+
+    runner.run(work, torch.ones(2))
+    old = torch.cuda.CUDAGraph()
+    old.cycle = old
+    weakref.finalize(old, log.append, "destroyed")
+    del old
+    runner.run(work, torch.ones(2))
+    assert log[-2:] == ["destroyed", "capture on side in pool 1"]
 
 
 @counted
