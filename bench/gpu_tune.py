@@ -21,7 +21,7 @@ import torch
 from bench import tuning_cases as cases
 from bench.workers import OUT_OF_TIME, Failure, Workers
 from cfe_core.devices import default_device, describe
-from cfe_kernels.triton.tiles import AttentionTile, Tiles, card
+from cfe_kernels.triton.tiles import AttentionTile, Tiles, for_card
 
 ALL_SECONDS, PATIENCE_SECONDS = 400, 40
 CHECKING_SHARE = 0.65  # of a sweep's time; the rest is for timing
@@ -211,7 +211,7 @@ def main() -> int:
     options.out.mkdir(parents=True, exist_ok=True)
 
     names = [name for name in SWEEPS if name.startswith(tuple(options.part or [""]))]
-    best, workers, tiny, troubled = card(device).tiles, Workers(), options.rehearse, []
+    best, workers, tiny, troubled = for_card(device), Workers(), options.rehearse, []
     report: dict[str, Any] = {"device": describe(device), "torch": torch.__version__, "sweeps": {}}
     deadline = time.monotonic() + (math.inf if tiny else ALL_SECONDS)
     print(describe(device) + ": a rehearsal" * tiny)

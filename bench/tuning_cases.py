@@ -129,8 +129,7 @@ def _prepare() -> None:
 
 def _using(choice: tiles.Tiles) -> Any:
     _prepare()
-    card = tiles.card(default_device())._replace(tiles=choice)
-    return mock.patch.object(tiles, "card", lambda _: card)
+    return mock.patch.object(tiles, "for_card", lambda _: choice)
 
 
 def _work(case: Case, setting: Setting) -> Work:

@@ -65,7 +65,7 @@ def test_a_threshold_is_the_last_size_at_which_the_first_way_is_faster():
 
 def test_a_check_runs_the_candidate_and_refuses_a_wrong_result(monkeypatch):
     def case(setting):
-        broken = setting.dtype != torch.float64 and tiles.card(torch.device("cpu")).tiles.row_warps == 1
+        broken = setting.dtype != torch.float64 and tiles.for_card(torch.device("cpu")).row_warps == 1
         return lambda: [setting.random(9) * (1.1 if broken else 1)]
 
     monkeypatch.setattr(tuning_cases, "_prepare", lambda: None)

@@ -175,7 +175,7 @@ def test_the_long_checks_reach_flash_attention_on_every_card(monkeypatch):
     monkeypatch.setattr(flash, "is_available", lambda _: True)
     monkeypatch.setattr(flash, "forward", reached)
     for row in tiles.TILES.values():
-        monkeypatch.setattr(tiles, "card", lambda _, row=row: tiles.Card(row, 1))
+        monkeypatch.setattr(tiles, "for_card", lambda _, row=row: row)
         with counting_triton(monkeypatch, Launches()):
             assert [result.problem for result in selfcheck.run(CPU, LONG)] == [
                 "RuntimeError: FlashAttention"

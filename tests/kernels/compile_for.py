@@ -141,7 +141,7 @@ def describe(kernel):
 
 def main(architecture, chosen):
     triton.runtime.driver.set_active(Driver(architecture))
-    tiles.card = lambda device: tiles.Card(tiles.TILES[architecture], 108)
+    tiles.for_card = lambda device: tiles.TILES[architecture]
     compiled, run, guards, unguarded = {}, JITFunction.run, [], set()
 
     @contextlib.contextmanager

@@ -61,7 +61,7 @@ def calls(monkeypatch):
 
     recording_keys = torch._C._dispatch_tls_local_exclude_set()  # a kernel runs with autograd switched off
     monkeypatch.setattr(flash, "is_available", lambda _: True)
-    monkeypatch.setattr(tiles, "card", lambda _: tiles.Card(tiles.TILES[80]._replace(flash_longest=8), 1))
+    monkeypatch.setattr(tiles, "for_card", lambda _: tiles.TILES[80]._replace(flash_longest=8))
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("_flash_attention_forward", forward, "CPU")
         library.impl("_flash_attention_backward", backward, "CPU")

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from cfe_kernels import cards
 from cfe_kernels.portable.dropout import drop_threshold, keep_scale
-from cfe_kernels.triton import tiles
 from cfe_kernels.triton.dropout import keep_mask
 
 _ROWS, _COLUMNS = 16, 128
@@ -70,7 +70,7 @@ def _launch(
     (rows, width), out = x.shape, torch.empty_like(x)
     across = triton.cdiv(width, _COLUMNS)
     # Eight programs fill a multiprocessor. Each sums its own rows in a fixed order, without atomics.
-    down = min(triton.cdiv(rows, _ROWS), triton.cdiv(8 * tiles.card(x.device).multiprocessors, across))
+    down = min(triton.cdiv(rows, _ROWS), triton.cdiv(8 * cards.profile(x.device).multiprocessors, across))
     partial_sums = x.new_empty(0 if d_out is None else down, width, dtype=torch.float32)
     with torch.cuda.device_of(x):
         _activate[(across, down)](

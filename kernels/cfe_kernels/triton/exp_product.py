@@ -26,9 +26,7 @@ _LARGEST_SUM, _LOG2_E = tl.constexpr(LARGEST_SUM), tl.constexpr(LOG2_E)
 
 
 def has_exp_product(weight: Tensor) -> bool:
-    return (
-        weight.dtype == torch.bfloat16 and weight.shape[1] <= tiles.card(weight.device).tiles.widest_epilogue
-    )
+    return weight.dtype == torch.bfloat16 and weight.shape[1] <= tiles.for_card(weight.device).widest_epilogue
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -134,7 +132,7 @@ def exp_product(
     out: Tensor,
 ) -> tuple[Tensor, Tensor]:
     (rows, width), vocabulary, device = hidden.shape, len(weight), hidden.device
-    choice = tiles.card(device).tiles
+    choice = tiles.for_card(device)
     tile_rows, tile_columns, depth = choice.product
     parts = triton.cdiv(vocabulary, tile_columns)
     nll, unit = torch.empty_like(t), torch.empty_like(t)

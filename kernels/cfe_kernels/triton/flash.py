@@ -22,7 +22,7 @@ def is_available(tensor: Tensor) -> bool:
 
 def suits(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> bool:
     """Whether FlashAttention can take the call, and its wide tiles would be mostly full."""
-    choice = tiles.card(q.device).tiles
+    choice = tiles.for_card(q.device)
     return (
         checked_layout.is_for_a_library(call, choice.flash_mean, choice.flash_longest)
         and q.dtype.itemsize == 2

@@ -153,7 +153,7 @@ def _softmax_rows(
 
 
 def row_block(vocabulary: int, device: torch.device) -> int:
-    return min(tiles.card(device).tiles.row_block, triton.next_power_of_2(vocabulary))
+    return min(tiles.for_card(device).row_block, triton.next_power_of_2(vocabulary))
 
 
 def softmax_rows(
@@ -187,6 +187,6 @@ def softmax_rows(
             V=vocabulary,
             SPAN=span,
             BLOCK=row_block(vocabulary, logits.device),
-            num_warps=tiles.card(logits.device).tiles.row_warps,
+            num_warps=tiles.for_card(logits.device).row_warps,
         )
     return loss

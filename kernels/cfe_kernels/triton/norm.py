@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from cfe_kernels import cards
 from cfe_kernels.norm_results import norm_results
 from cfe_kernels.portable.dropout import drop_threshold, keep_scale
 from cfe_kernels.triton import tiles
@@ -145,7 +146,7 @@ def _backward(
 
 def _tile(width: int, device: torch.device) -> dict[str, int]:
     block = max(triton.next_power_of_2(width), 8)
-    rows = max(tiles.card(device).tiles.norm_elements // block, 1)
+    rows = max(tiles.for_card(device).norm_elements // block, 1)
     # Eight elements a thread: one Philox call, and one 16-byte access of a 16-bit type.
     return {"WIDTH": width, "ROWS": rows, "BLOCK": block, "num_warps": min(rows * block // 256, 16)}
 
@@ -190,7 +191,7 @@ def norm_backward(
 ) -> tuple[Tensor, Tensor]:
     rows, width = total.shape
     tile = _tile(width, total.device)
-    programs = min(triton.cdiv(rows, tile["ROWS"]), 2 * tiles.card(total.device).multiprocessors)
+    programs = min(triton.cdiv(rows, tile["ROWS"]), 2 * cards.profile(total.device).multiprocessors)
     d_residual, partial_sums = torch.empty_like(total), mean.new_empty(programs, 4, width)
     with torch.cuda.device_of(total):
         _backward[(programs,)](

@@ -1,9 +1,10 @@
 """Tile choices by architecture. Nothing is autotuned, so a user's first step is as fast as the rest."""
 
-import functools
 from typing import NamedTuple
 
 import torch
+
+from cfe_kernels import cards
 
 
 class AttentionTile(NamedTuple):
@@ -49,21 +50,11 @@ TILES = {
 }
 
 
-class Card(NamedTuple):
-    tiles: Tiles
-    multiprocessors: int
-
-
-@functools.cache
-def card(device: torch.device) -> Card:
+def for_card(device: torch.device) -> Tiles:
     """Cards without a row of their own take sm_80's, which needs the least shared memory."""
-    if device.type != "cuda":
-        return Card(TILES[80], 1)  # the interpreter
-    properties = torch.cuda.get_device_properties(device)
-    tiles = TILES.get(10 * properties.major + properties.minor, TILES[80])
-    return Card(tiles, properties.multi_processor_count)
+    return TILES.get(cards.profile(device).architecture, TILES[80])
 
 
 def attention_tile(q: torch.Tensor, width: int, backward: bool) -> AttentionTile:
-    choices = _FLOAT32 if q.dtype == torch.float32 else card(q.device).tiles.attention
+    choices = _FLOAT32 if q.dtype == torch.float32 else for_card(q.device).attention
     return choices[min(widest for widest in choices if widest >= width)][backward]
