@@ -4,7 +4,6 @@ It needs no network and no install, goes on past a failure, and prints one table
 """
 
 import argparse
-import math
 import os
 import signal
 import subprocess
@@ -40,39 +39,43 @@ CUDA_TESTS = {
 }
 TESTS |= CUDA_TESTS
 ATTENTION = "(3584 and graph) or causal-3584 or (causal-16384-8x8x64 and graph)"
-# Each one's seconds and arguments, the most wanted first.
+# The assembly is last because it is one long case, of which an interruption leaves nothing.
 BENCHMARKS = {
-    "step-speed": (60, ["bench/test_step.py", "--no-compile"]),
-    "attention-speed": (100, ["bench/test_attention.py", "-k", ATTENTION, "--without=autotuned"]),
-    "assembly": (170, ["bench/test_step.py", "-k", "random", "--without=whole"]),
-    "loss-speed": (120, ["bench/test_loss.py", "-k", "cfe_loss or workspace"]),
-    "head-speed": (60, ["bench/test_loss.py", "-k", "4096x512x or 4096x4096x", "--no-compile"]),
+    "step-speed": ["bench/test_step.py", "--no-compile"],
+    "attention-speed": ["bench/test_attention.py", "-k", ATTENTION, "--without=autotuned"],
+    "loss-speed": ["bench/test_loss.py", "-k", "cfe_loss or workspace"],
+    "head-speed": ["bench/test_loss.py", "-k", "4096x512x or 4096x4096x", "--no-compile"],
+    "assembly": ["bench/test_step.py", "-k", "random", "--without=whole"],
 }
 # These take minutes, so they run only when they are asked for.
 ON_REQUEST = {
-    "roofline": (450, ["bench/test_roofline.py", "-k", "measurement"]),
-    "e3-speed": (450, ["bench/test_e3.py"]),
-    "train-speed": (450, ["bench/test_train.py"]),
-    "attention-all": (450, ["bench/test_attention.py", "--without=autotuned"]),
-    "attention-flex": (450, ["bench/test_attention.py", "-k", "3584"]),
-    "assembly-unpadded": (450, ["bench/test_step.py", "-k", "padding", "--without=whole"]),
-    "assembly-whole": (450, ["bench/test_step.py", "-k", "random"]),
+    "roofline": ["bench/test_roofline.py", "-k", "measurement"],
+    "e3-speed": ["bench/test_e3.py"],
+    "train-speed": ["bench/test_train.py"],
+    "attention-all": ["bench/test_attention.py", "--without=autotuned"],
+    "attention-flex": ["bench/test_attention.py", "-k", "3584"],
+    "assembly-unpadded": ["bench/test_step.py", "-k", "padding", "--without=whole"],
+    "assembly-whole": ["bench/test_step.py", "-k", "random"],
 }
-TEST_SECONDS, ALL_SECONDS, GRACE_SECONDS = 160, 465, 5
+ALL_SECONDS, GRACE_SECONDS = 465, 5
+# Seconds, in a whole run. Any other part, and one that is asked for, may take all that are left.
+SHARES = {"step-speed": 90, "attention-speed": 100, "loss-speed": 120, "head-speed": 60}
+SHARES |= dict.fromkeys(TESTS, 160)
 SIDE_BY_SIDE_BYTES = 32 << 30  # a few tests take gigabytes, so on a smaller card they take turns
 TABLE_MARK = "Medians, and each over ours."
 
 
 class Job:
-    def __init__(self, arguments: list[str], seconds: float, device: str, cuda: bool = False) -> None:
+    def __init__(self, arguments: list[str], seconds: float, device: str, **variables: str) -> None:
         path = os.pathsep.join(str(ROOT / folder) for folder in (".", "kernels", ".peers"))
-        backend = {"CFE_BACKEND": "cuda"} if cuda else {}
+        # A script's background job ignores SIGINT, and so would its children.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         self._output = tempfile.TemporaryFile("w+", encoding="utf-8")  # noqa: SIM115
         self._deadline = time.monotonic() + seconds
         self._process = subprocess.Popen(
             [sys.executable, "-m", "pytest", "-q", "--tb=short", "--disable-warnings", *arguments],
             cwd=ROOT,
-            env=os.environ | {"PYTHONPATH": path, "CFE_TEST_DEVICE": device, "PYTHONUTF8": "1"} | backend,
+            env=os.environ | {"PYTHONPATH": path, "CFE_TEST_DEVICE": device, "PYTHONUTF8": "1"} | variables,
             stdout=self._output,
             stderr=subprocess.STDOUT,
         )
@@ -120,21 +123,25 @@ def main() -> int:
         parts = [name for name in parts if name not in repeats]
     out.mkdir(parents=True, exist_ok=True)
 
-    deadline = time.monotonic() + (math.inf if options.part else ALL_SECONDS)
+    deadline, shares = time.monotonic() + ALL_SECONDS, {} if options.part else SHARES
     crowded = device == "cuda" and torch.cuda.get_device_properties().total_memory < SIDE_BY_SIDE_BYTES
 
+    def seconds_for(name: str, kept_back: float = 0) -> float:
+        return min(shares.get(name, ALL_SECONDS), deadline - kept_back - time.monotonic())
+
     def start(name: str) -> Job:
-        seconds = min(TEST_SECONDS, deadline - BENCHMARKS["step-speed"][0] - time.monotonic())
-        return Job(TESTS[name], seconds, device, name in CUDA_TESTS)
+        backend = {"CFE_BACKEND": "cuda"} if name in CUDA_TESTS else {}
+        seconds = seconds_for(name, kept_back=shares.get("step-speed", 0))
+        return Job(TESTS[name], seconds, device, OMP_NUM_THREADS="1", **backend)
 
     jobs = ((name, start(name)) for name in parts if name in TESTS)
     results |= {name: job.finish() for name, job in (jobs if crowded else list(jobs))}
     for name in (name for name in parts if name not in TESTS):
-        seconds, arguments = (BENCHMARKS | ON_REQUEST)[name]
+        arguments = (BENCHMARKS | ON_REQUEST)[name]
         arguments = [*arguments, "--full", "--benchmark-quiet", f"--results={out / name}.json"]
         arguments += ["--tiny", "--no-compile"] * options.rehearse
-        if (left := deadline - time.monotonic()) > 0:
-            results[name] = Job(arguments, min(seconds, left), device).finish()
+        if (seconds := seconds_for(name)) > 0:
+            results[name] = Job(arguments, seconds, device).finish()
         else:
             results[name] = "OUT OF TIME", ""
 

@@ -2,15 +2,17 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
-from bench import assembly
+from bench import assembly, gpu_check
 from bench.lengths import fitted
 from bench.result_file import cases_of
 from bench.test_step import corpus
@@ -40,6 +42,40 @@ def test_a_rehearsal_reports_every_part(tmp_path):
     assert step["skipped"]["compiled assembly: padded"] == "left out of this run"
     assert step["run"]["mode"] == "tiny"
     assert "/" not in written
+
+
+def test_a_part_that_runs_out_of_time_reports_its_failures_even_in_a_background_job(tmp_path, monkeypatch):
+    os.mkfifo(begun := tmp_path / "begun")
+    (tmp_path / "test_late.py").write_text(
+        "import time\n"
+        "def test_wrong(): assert 1 == 2\n"
+        f"def test_endless(): open({str(begun)!r}, 'w').close(); time.sleep(999)\n"
+    )
+    monkeypatch.setattr(gpu_check, "GRACE_SECONDS", 60)
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        job = gpu_check.Job([str(tmp_path)], 0, "cpu", PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    finally:
+        signal.signal(signal.SIGINT, before)
+    begun.read_text()
+    verdict, output = job.finish()
+    assert verdict == "OUT OF TIME"
+    assert "assert 1 == 2" in output
+
+
+def test_a_part_that_is_asked_for_is_not_cut_at_its_share_of_a_whole_run(tmp_path, monkeypatch):
+    job = mock.Mock(**{"return_value.finish.return_value": ("ok", "")})
+    monkeypatch.setattr(gpu_check, "Job", job)
+    monkeypatch.setattr(gpu_check, "time", mock.Mock(monotonic=lambda: 0))
+
+    def seconds(*parts):
+        job.reset_mock()
+        monkeypatch.setattr(sys, "argv", ["gpu_check.py", f"--out={tmp_path}", "--rehearse", *parts])
+        gpu_check.main()
+        return [call.args[1] for call in job.call_args_list]
+
+    assert max(seconds()[:-1]) < 4 * 60
+    assert [7 * 60 < x < 8 * 60 for x in seconds("--part=norm", "--part=step-speed")] == [True, True]
 
 
 @pytest.mark.parametrize("variant", assembly.ON_A_CPU)
