@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface
-from transformers.modeling_outputs import BaseModelOutputWithPast
+from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 
 from cfe_core.hf.advice import is_learning, warn_once
 from cfe_core.hf.overlay import replacing
@@ -102,7 +102,8 @@ def backbone_methods(stock: Any) -> dict[str, Any]:
             ids, run = inputs["input_ids"], functools.partial(forward, self)
             batch, noisy = rows.packed(ids, self), rows.with_noise(self.get_input_embeddings(), ids)
             states = packed_states(self, batch, noisy, rows.first_keys(self, ids.device), run)
-            output = BaseModelOutputWithPast(last_hidden_state=rows.padded(states))
+            # With every field that a stock head reads, since a trainer may have kept the stock forward.
+            output = BaseModelOutputWithPastAndCrossAttentions(last_hidden_state=rows.padded(states))
             return output.to_tuple() if inputs.get("return_dict") is False else output
         return stock.forward(self, *args, **kwargs)
 
@@ -122,7 +123,8 @@ def _rows_to_pack(backbone: Any, inputs: dict[str, Any]) -> Rows | None:
         warn_once(backbone, f"A patched model's backbone is training at stock speed, for its {obstacle}")
     if obstacle or ids is None or ids.dim() != 2:
         return None
-    rows = unpad_rows(torch.full(ids.shape, IGNORE), **{name: inputs.get(name) for name in LAYOUT})
+    no_labels = torch.full(ids.shape, IGNORE, device="cpu")
+    rows = unpad_rows(no_labels, **{name: inputs.get(name) for name in LAYOUT})
     return rows if backbone.training or rows.is_packed else None
 
 

@@ -37,6 +37,8 @@ def model_methods(stock: Any) -> dict[str, Any]:
     def set_attribute(self: Any, name: str, value: Any) -> None:
         if name == "forward" and hasattr(self, "cfe_settings"):
             check_smoothing_applies(value, self.cfe_settings.label_smoothing)
+        if name == "peft_config":
+            check_adapters(value)
         stock.__setattr__(self, name, value)
 
     def fast_paths(self: Any) -> tuple[str, ...]:
@@ -80,6 +82,18 @@ def check_smoothing_applies(forward: Callable[..., Any], label_smoothing: float)
             f"this trainer computes its own loss, so patch's label_smoothing of {label_smoothing} would "
             "never be applied: leave it at 0, or train with transformers' Trainer and without Liger's loss"
         )
+
+
+def check_adapters(peft_config: dict[str, Any]) -> None:
+    """Most of PEFT's adapters act on each token alone. These read its row or column, or the whole batch."""
+    for config in peft_config.values():
+        activated = getattr(config, "alora_invocation_tokens", None)
+        if activated or config.peft_type in ("LILY", "POLY"):
+            name = "alora_invocation_tokens" if activated else type(config).__name__
+            raise ValueError(
+                f"an adapter with {name} depends on the batch's layout, which a patched model changes: "
+                "train it without patch"
+            )
 
 
 def _forward(

@@ -17,7 +17,7 @@ from cfe_core.hf.families import shifted
 from cfe_core.hf.layer import ones_constant
 from cfe_core.hf.loss import PackedOutput, Targets, head_sums, per_token
 from cfe_core.hf.overlay import replacing
-from cfe_core.hf.plain import is_fusable, refuse_intercepted
+from cfe_core.hf.plain import is_fusable, refuse_intercepted, refuse_own_attention
 from cfe_core.hf.shared_rows import share_rows
 from cfe_core.hf.subclasses import Methods
 from cfe_core.hf.tables import step_tables
@@ -181,4 +181,5 @@ def _refuse_intercepted(model: Any, family: _Family, stacked: bool) -> None:
     skipped = [model.get_submodule(".".join(path[:depth])) for depth in range(1, len(path))]
     if stacked:
         skipped += [part.EncDecAttention for part, _ in parts(model) if family is not _FSMT]
+        refuse_own_attention(model)
     refuse_intercepted(model, skipped)

@@ -6,6 +6,7 @@ from torch import nn
 
 from cfe_core.hf.forward import (
     brings_a_head,
+    check_adapters,
     check_smoothing_applies,
     leads_to_ours,
     model_methods,
@@ -39,14 +40,19 @@ def patch(
             "drops: turn it off, or train without patch"
         )
     check_smoothing_applies(inner.forward, label_smoothing)
-    parts = [(inner, model_methods), *kind.parts(inner)]
-    unpatched = [(module, methods) for module, methods in parts if not isinstance(module, Patched)]
-    for module, _ in unpatched:
+    check_adapters(getattr(inner, "peft_config", {}))
+    parts = [(inner, model_methods), *kind.parts(inner)]  # a layer that is shared comes more than once
+    unpatched = {module: methods for module, methods in parts if not isinstance(module, Patched)}
+    for module in unpatched:
         _check_reachable(module)
-    for module, methods in unpatched:
+    # A wrapper may have kept the stock forward as its own, as PEFT's adaption prompts do.
+    keepers = [x for x in model.modules() if x is not inner and vars(x).get("forward") == inner.forward]
+    for module, methods in unpatched.items():
         if _is_class_forward(module):
             vars(module).pop("forward", None)  # as Accelerate leaves it, on taking its wrapper off
         swap_class(module, methods)
+    for wrapper in keepers:
+        wrapper.forward = inner.forward
     inner.cfe_settings = LossSettings(label_smoothing, smoothing, margin)
     return model
 

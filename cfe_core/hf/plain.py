@@ -1,10 +1,12 @@
 """Whether a module may be gone around, by reading its weights instead of calling it."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from cfe_core.hf.subclasses import has_stock_forward
 
@@ -59,3 +61,14 @@ def refuse_intercepted(model: nn.Module, skipped: Iterable[nn.Module]) -> None:
                 f"{name} has a hook or a forward of its own, which the packed path would go around: "
                 "move it to a layer or to a projection"
             )
+
+
+def refuse_own_attention(model: Any) -> None:
+    """transformers' attention functions and the Hub's kernels compute what ours does. A user's need not."""
+    name = model.config._attn_implementation
+    function = ALL_ATTENTION_FUNCTIONS.get(name)
+    if function is not None and "/" not in name and not function.__module__.startswith("transformers."):
+        raise ValueError(
+            f"the attn_implementation {name!r} is a function from {function.__module__}, which a patched "
+            "model would go around: use one of transformers' own, or train without patch"
+        )

@@ -62,8 +62,13 @@ class CFECollator:
         # Without the model: a patched one shifts the labels itself, and FSMT's own shift overwrites them.
         self._collate = DataCollatorForSeq2Seq(tokenizer, **options)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A loader's workers get no patched model: it is large, and its hooks may not pickle."""
+        return vars(self) | ({"_model": None} if isinstance(self._model, Patched) else {})
+
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> Any:
-        _check_patched(self._model)
+        if self._model is not None:
+            _check_patched(self._model)
         if "input_ids" not in examples[0]:
             raise ValueError(
                 "the examples came without input_ids: if a wrapper, such as torch.compile's, hides the "

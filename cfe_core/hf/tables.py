@@ -37,6 +37,8 @@ def _gains(table: Any) -> bool:
     plain = isinstance(table, nn.Embedding) and is_plain(table, type(table))
     if not plain or table.sparse or table.max_norm is not None:  # which writes to the weight, as no alias may
         return False
+    if table.weight.dtype == torch.float16:  # in which torch cannot add two sparse gradients
+        return False
     return table.weight.nbytes >= _SMALLEST and backend(table.weight).on_host(table.weight)
 
 

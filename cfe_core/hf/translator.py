@@ -10,7 +10,7 @@ from cfe_core.hf.encoder_decoder import decoder_states
 from cfe_core.hf.families import FAMILIES, family_of, shifted
 from cfe_core.hf.layer import LayerPlan, packed_layer
 from cfe_core.hf.loss import PackedOutput, Targets, per_token, sums_from_logits, sums_from_states
-from cfe_core.hf.plain import is_fusable, refuse_intercepted
+from cfe_core.hf.plain import is_fusable, refuse_intercepted, refuse_own_attention
 from cfe_core.hf.subclasses import Methods
 from cfe_core.hf.unpad import packable, unpad
 from cfe_core.packed import PackedPairs
@@ -84,3 +84,4 @@ def _refuse_intercepted(model: Any) -> None:
     names = "self_attn", "encoder_attn"
     attentions = [getattr(layer, name) for layer, _ in parts(model) for name in names if hasattr(layer, name)]
     refuse_intercepted(model, [model.model, model.model.encoder, model.model.decoder, *attentions])
+    refuse_own_attention(model)

@@ -109,7 +109,7 @@ def has_neftune(table: Any) -> bool:
 
 def host_mask(name: str, mask: Tensor | None, ids: Tensor) -> Tensor:
     if mask is None:
-        return torch.ones(ids.shape, dtype=torch.bool)
+        return torch.ones(ids.shape, dtype=torch.bool, device="cpu")
     if mask.shape != ids.shape:
         raise ValueError(
             f"{name} must have shape {list(ids.shape)} for a packed step; got {list(mask.shape)}"

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cfe_core.hf.plain import refuse_own_attention
 from cfe_core.hf.unpad import dtype_of, has_neftune, host_mask
 from cfe_core.ops.checks import check_tensor
 from cfe_core.packed import IGNORE, PackedRows
@@ -28,6 +29,7 @@ class Rows(NamedTuple):
 
     @torch.compiler.disable
     def packed(self, input_ids: Tensor, model: nn.Module) -> PackedRows:
+        refuse_own_attention(model)
         check_tensor("input_ids", input_ids, self.labels.shape, integer=True)
         ids = input_ids.take(self.index.to(input_ids.device, non_blocking=True))
         labels = self.labels.take(self.index)
@@ -62,7 +64,7 @@ class Rows(NamedTuple):
         last = last[(labels[last] == IGNORE) & (labels[last - 1] != IGNORE)]
         if not len(last):
             return False
-        is_end = torch.isin(input_ids.cpu().flatten(), torch.tensor(ends))
+        is_end = torch.isin(input_ids.cpu().flatten(), last.new_tensor(ends))
         return bool((is_end[last] & ~is_end[last - 1]).any())
 
 
@@ -91,9 +93,9 @@ def unpad_rows(
         offsets = _offsets(cu_seq_lens_q, cu_seq_lens_k, labels.numel())
         starts |= _changes(torch.searchsorted(offsets, index, right=True))
     firsts = starts.nonzero()[:, 0]
-    lengths = firsts.diff(append=torch.tensor([len(index)]))
+    lengths = firsts.diff(append=firsts.new_tensor([len(index)]))
     if position_ids is None and len(firsts) > rows:
-        positions = torch.arange(len(index)) - firsts.repeat_interleave(lengths)
+        positions = torch.arange(len(index), device="cpu") - firsts.repeat_interleave(lengths)
 
     labels = labels.flatten().index_fill(0, index[firsts], IGNORE).view(labels.shape)
     labels[:, :1] = IGNORE

@@ -1,9 +1,11 @@
 """Undoing a patch, what a patched model says of itself, and the smallest steps."""
 
 import copy
+import pickle
 import warnings
 from unittest import mock
 
+import peft
 import pytest
 import torch
 import transformers
@@ -12,6 +14,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import cfe_core as cfe
 from cfe_core.hf import tables
+from cfe_core.hf.unpad import unpad
+from cfe_core.hf.unpad_rows import LAYOUT, unpad_rows
 from tests import oracle
 from tests.hf import test_causal, test_padded, test_patch
 from tests.hf.calls import ATTENTION, LOSS, NORM, kernel_calls
@@ -81,6 +85,71 @@ def test_a_layer_that_peft_trains_as_a_copy_is_patched_too():
     torch.testing.assert_close(gradients(model), gradients(stock))
 
 
+def test_a_layer_that_is_shared_is_patched_once():
+    stock = test_patch.build("mbart")
+    stock.model.decoder.layers[1] = stock.model.decoder.layers[0]
+    model = pickle.loads(pickle.dumps(patch(copy.deepcopy(stock))))
+    assert_same(stock, model, make_batch())
+    assert type(cfe.hf.unpatch(model).model.decoder.layers[0]) is type(stock.model.decoder.layers[0])
+
+
+def test_a_wrapper_that_has_kept_the_stock_forward_gets_ours():
+    adapter = peft.AdaptionPromptConfig(task_type="CAUSAL_LM", adapter_len=2, adapter_layers=1)
+    stock = test_causal.build("llama", **ONE_LAYER["llama"])
+    stock, model = (get_peft_model(each, adapter).train() for each in (copy.deepcopy(stock), stock))
+    model.load_state_dict(stock.state_dict())
+    pairs = pairs_of([5, 9])
+    test_causal.assert_equals_one_at_a_time(stock, pairs, padded(pairs), patch(model))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "name"),
+    [
+        ("LoraConfig", {"alora_invocation_tokens": [2]}, "alora_invocation_tokens"),
+        ("LilyConfig", {}, "LilyConfig"),
+        ("PolyConfig", {}, "PolyConfig"),
+    ],
+)
+def test_an_adapter_that_depends_on_the_batchs_layout_is_refused_in_either_order(kind, options, name):
+    if not hasattr(peft, kind):
+        pytest.skip(f"this PEFT has no {kind}")
+    adapter = getattr(peft, kind)(task_type="CAUSAL_LM", target_modules=["q_proj"], **options)
+    first, second = (test_causal.build("llama", **ONE_LAYER["llama"]) for _ in range(2))
+    with pytest.raises(ValueError, match=f"an adapter with {name}"):
+        patch(get_peft_model(first, adapter))
+    with pytest.raises(ValueError, match=f"an adapter with {name}"):
+        get_peft_model(patch(second), adapter)
+
+
+@each_kind
+def test_a_users_attention_function_is_refused_and_a_kernel_from_the_hub_is_not(family, monkeypatch):
+    model = patch(BUILDERS[family](family, **ONE_LAYER[family]))
+    batch = batch_for(family) if family == "llama" else make_batch("cfe")
+    functions, expected = transformers.AttentionInterface._global_mapping, model(**batch).loss
+    for name in ("mine", "someone/kernel"):
+        monkeypatch.setitem(functions, name, lambda *x, **y: functions["sdpa"](*x, **y))
+    model.config._attn_implementation = "someone/kernel"
+    assert model(**batch).loss == expected
+    model.config._attn_implementation = "mine"
+    with pytest.raises(ValueError, match="attn_implementation 'mine' is a function from tests"):
+        model(**batch)
+    if family == "llama":
+        with pytest.raises(ValueError, match="attn_implementation 'mine'"):
+            model.model(batch["input_ids"], use_cache=False)
+
+
+def test_padding_is_dropped_on_the_host_whatever_the_default_device():
+    model, pairs = test_patch.build("marian", **ONE_LAYER["marian"]), make_batch("plain")
+    ids, labels = torch.tensor([[5, 6, 2, 7, 2]]), torch.tensor([[5, 6, -100, 7, 2]])
+    layout = dict.fromkeys(LAYOUT) | {"seq_idx": torch.tensor([[0, 0, 0, 1, 1]])}
+    with torch.device("meta"):
+        batch = unpad(model, decoder_input_ids=pairs["labels"].clamp(min=0), **pairs)
+        rows = unpad_rows(labels, **layout)
+        assert rows.ignores_an_end(ids, 2)
+    assert torch.equal(batch.labels, pairs["labels"][pairs["labels"] != -100])
+    assert (rows.lengths.tolist(), rows.positions.tolist()) == ([3, 2], [0, 1, 2, 0, 1])
+
+
 def replica_of(module):
     """As `nn.DataParallel` makes one, which needs GPUs: its weights are tensors, and not parameters."""
     replica = module._replicate_for_data_parallel()
@@ -141,7 +210,7 @@ def test_one_short_sentence_takes_no_fused_layer_and_gets_the_same_gradients(fam
     assert calls.keys() == {ATTENTION}
     with kernel_calls() as calls:
         model.float()(**batch)
-    assert LOSS in calls  # in float32 it needs no second copy of the gradient
+    assert LOSS in calls  # which is never the dearer in float32
 
 
 @on_the_host
@@ -156,6 +225,14 @@ def test_an_embeddings_gradient_is_one_table_on_huge_pages_under_checkpointing_t
         output[0].sum().backward()
     assert made.call_count == 1
     assert not model.get_input_embeddings().weight.grad.is_sparse
+
+
+def test_a_float16_table_that_is_looked_up_twice_gets_the_stock_gradient():
+    stock, batch = test_padded.build("t5", 1).half(), make_batch("plain")
+    model = cfe.hf.patch(copy.deepcopy(stock))
+    (model(**batch).loss + stock(**batch).loss).backward()
+    ours, theirs = (each.shared.weight.grad.float() for each in (model, stock))
+    assert (ours - theirs).norm() <= 0.01 * theirs.norm()
 
 
 def test_the_embedding_is_looked_up_within_the_backbones_hooks():
@@ -218,6 +295,24 @@ def test_the_backbone_packs_for_a_trainer_that_calls_it(family, collate):
     expected = torch.cat([stock.base_model(ids[None]).last_hidden_state[0] for ids, _ in pairs])
     torch.testing.assert_close(states[kept], expected)
     assert not states[~kept].any()
+
+
+def test_a_stock_forward_that_a_trainer_has_kept_can_read_the_packed_backbone():
+    stock, ids = test_causal.build("gpt2", n_layer=1), oracle.randint(test_causal.VOCABULARY, 2, 5)
+    kept = (model := copy.deepcopy(stock)).forward
+    cfe.hf.patch(model)
+    torch.testing.assert_close(kept(ids, use_cache=False).logits, stock(ids).logits)
+
+
+def test_the_collator_goes_to_a_loaders_workers_without_a_patched_model():
+    tokenizer = transformers.BartTokenizer(vocab={"<s>": 0, "<pad>": 1, "</s>": 2}, merges=[])
+    model = test_patch.build("marian", **ONE_LAYER["marian"])
+    collator = cfe.hf.CFECollator(tokenizer, model)
+    examples = [{"input_ids": [5, 2], "labels": [6, 2], "teacher_nll": [1.0, 2.0]}]
+    with pytest.raises(ValueError, match="the model is not patched"):
+        pickle.loads(pickle.dumps(collator))(examples)
+    patch(model).enable_input_require_grads()  # as checkpointing does, with a hook that cannot be pickled
+    assert pickle.loads(pickle.dumps(collator))(examples)["teacher_nll"].tolist() == [[1.0, 2.0]]
 
 
 def test_without_labels_the_model_is_stock_at_the_padding_too_and_so_is_a_backbone_asked_for_more():
