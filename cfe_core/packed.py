@@ -94,7 +94,8 @@ class PackedRows(NamedTuple):
         """
         offsets, tokens = _offsets(lengths), len(ids)
         used, longest = int(offsets[-1]), max(lengths.tolist(), default=0)
-        places = F.pad(torch.arange(used) - offsets[:-1].repeat_interleave(lengths), (0, tokens - used))
+        starts = offsets[:-1].repeat_interleave(lengths)
+        places = F.pad(torch.arange(used, device="cpu") - starts, (0, tokens - used))
         predicted = ((labels != IGNORE) & (places > 0)).nonzero()[:, 0]
         positions = places if positions is None else positions
         span = int(positions.max()) + 1 if tokens else 0

@@ -159,6 +159,7 @@ def _refuse_plain_training(model: Any) -> None:
 def _check_whole(model: Any, kind: Any) -> None:
     if not hasattr(model, "cfe_settings") or not all(isinstance(x, Patched) for x, _ in kind.parts(model)):
         raise ValueError("this model, or one of its layers, was made after patch was called: patch it again")
+    check_adapters(getattr(model, "peft_config", {}))  # `add_adapter` sets no attribute
 
 
 @torch.compiler.disable

@@ -26,7 +26,7 @@ class SharedRows(NamedTuple):
     def inputs(self, given: dict[str, Any], dtype: torch.dtype) -> tuple[Tensor, dict[str, Tensor]]:
         """The encoder's mask, and the model's inputs, whose `attention_mask` is that of cross-attention."""
         source, target = self.source // self.widths[0], self.target // self.widths[1]
-        causal = torch.full((target.shape[1],) * 2, -math.inf, dtype=dtype).triu(1)
+        causal = target.new_full((target.shape[1],) * 2, -math.inf, dtype=dtype).triu(1)
         return _mask(source, source, dtype), {
             "input_ids": given["input_ids"].take(self.source),
             "attention_mask": _mask(target, source, dtype),
@@ -57,8 +57,8 @@ def share_rows(given: dict[str, Any], labels: Tensor) -> SharedRows | None:
 
 
 def _origins(kept: Tensor, rows: list[list[int]]) -> Tensor:
-    order, lengths = torch.tensor([*itertools.chain(*rows)]), kept.sum(1).tolist()
-    places = torch.arange(kept.numel()).view(kept.shape)[order][kept[order]]
+    order, lengths = torch.tensor([*itertools.chain(*rows)], device="cpu"), kept.sum(1).tolist()
+    places = torch.arange(kept.numel(), device="cpu").view(kept.shape)[order][kept[order]]
     by_row = places.split([sum(lengths[sentence] for sentence in row) for row in rows])
     return torch.nn.utils.rnn.pad_sequence(list(by_row), batch_first=True, padding_value=-1)
 
@@ -67,4 +67,4 @@ def _mask(queries: Tensor, keys: Tensor, dtype: torch.dtype) -> Tensor:
     """From each slot's sentence to [rows, 1, queries, keys]. Padding sees all, or it would give NaN."""
     queries = queries[:, None, :, None]
     apart = (queries != keys[:, None, None]) & (queries >= 0)
-    return torch.zeros(apart.shape, dtype=dtype).masked_fill_(apart, -math.inf)
+    return torch.zeros_like(apart, dtype=dtype).masked_fill_(apart, -math.inf)

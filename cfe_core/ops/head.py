@@ -256,4 +256,4 @@ def _move_to_front(g: Tensor, keep: Tensor) -> Tensor:
     holes, movers = (~keep[:count]).nonzero()[:, 0], keep[count:].nonzero()[:, 0] + count
     for hole, mover in zip(holes.tolist(), movers.tolist(), strict=True):
         g[hole] = g[mover]  # row by row: a gathered copy would be a second workspace
-    return torch.arange(count).index_copy_(0, holes, movers)
+    return torch.arange(count, device=g.device).index_copy_(0, holes, movers)

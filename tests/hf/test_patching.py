@@ -14,7 +14,6 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import cfe_core as cfe
 from cfe_core.hf import tables
-from cfe_core.hf.unpad import unpad
 from cfe_core.hf.unpad_rows import LAYOUT, unpad_rows
 from tests import oracle
 from tests.hf import test_causal, test_padded, test_patch
@@ -110,7 +109,7 @@ def test_a_wrapper_that_has_kept_the_stock_forward_gets_ours():
         ("PolyConfig", {}, "PolyConfig"),
     ],
 )
-def test_an_adapter_that_depends_on_the_batchs_layout_is_refused_in_either_order(kind, options, name):
+def test_an_adapter_that_depends_on_the_batchs_layout_is_refused_in_any_order(kind, options, name):
     if not hasattr(peft, kind):
         pytest.skip(f"this PEFT has no {kind}")
     adapter = getattr(peft, kind)(task_type="CAUSAL_LM", target_modules=["q_proj"], **options)
@@ -119,6 +118,13 @@ def test_an_adapter_that_depends_on_the_batchs_layout_is_refused_in_either_order
         patch(get_peft_model(first, adapter))
     with pytest.raises(ValueError, match=f"an adapter with {name}"):
         get_peft_model(patch(second), adapter)
+    if kind == "LoraConfig":  # only an adapter of the same kind can be added
+        plain = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"])
+        model = patch(get_peft_model(test_causal.build("llama", **ONE_LAYER["llama"]), plain))
+        model.add_adapter("later", adapter)
+        model.set_adapter("later")
+        with pytest.raises(ValueError, match=f"an adapter with {name}"):
+            model(**batch_for("llama"))
 
 
 @each_kind
@@ -138,15 +144,21 @@ def test_a_users_attention_function_is_refused_and_a_kernel_from_the_hub_is_not(
             model.model(batch["input_ids"], use_cache=False)
 
 
-def test_padding_is_dropped_on_the_host_whatever_the_default_device():
-    model, pairs = test_patch.build("marian", **ONE_LAYER["marian"]), make_batch("plain")
+@each_kind
+def test_torchs_default_device_changes_nothing(family):
+    model = patch(BUILDERS[family](family, **ONE_LAYER[family]))
+    batch = batch_for(family) if family == "llama" else make_batch("cfe")
+    expected = model(**batch).loss
+    with torch.device("meta"):
+        assert model(**batch).loss == expected
+
+
+def test_nor_does_it_for_packed_rows():
     ids, labels = torch.tensor([[5, 6, 2, 7, 2]]), torch.tensor([[5, 6, -100, 7, 2]])
     layout = dict.fromkeys(LAYOUT) | {"seq_idx": torch.tensor([[0, 0, 0, 1, 1]])}
     with torch.device("meta"):
-        batch = unpad(model, decoder_input_ids=pairs["labels"].clamp(min=0), **pairs)
         rows = unpad_rows(labels, **layout)
         assert rows.ignores_an_end(ids, 2)
-    assert torch.equal(batch.labels, pairs["labels"][pairs["labels"] != -100])
     assert (rows.lengths.tolist(), rows.positions.tolist()) == ([3, 2], [0, 1, 2, 0, 1])
 
 

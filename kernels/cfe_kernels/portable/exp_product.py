@@ -36,7 +36,7 @@ def exp_product(
     `LARGEST_SUM`, the row kernel takes over, with unit = 1. The CPU has dropped skipped rows.
     """
     torch.mm(hidden, weight.T, out=out)
-    set_columns(out, target, torch.tensor(-math.inf))
+    set_columns(out, target, t.new_tensor(-math.inf))
     bias, shift, s = effective_bias(bias, t.dtype), (t * -LOG2_E)[:, None], torch.zeros_like(t)
     rest = None
     for rows in blocks(out):
