@@ -63,8 +63,9 @@ def locked(folder: Path) -> Iterator[None]:
     with _beside(folder):
         lock = _acquire(folder)
     try:
-        with suppress(OSError):  # whoever may write here may take it after a kill, whatever our umask
-            file.chmod(folder.parent.stat().st_mode & 0o666)
+        # Whoever may write here may take it after a kill, whatever our umask, or put a link in its place.
+        with suppress(OSError, NotImplementedError):
+            file.chmod(folder.parent.stat().st_mode & 0o666, follow_symlinks=False)
         check_unlocked(folder.parent)  # which may be about to be replaced
         recover(folder)
         yield

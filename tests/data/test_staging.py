@@ -140,6 +140,20 @@ def test_whoever_may_write_in_the_folder_may_open_its_lock(tmp_path, folder, loc
         assert (tmp_path / ".x.lock").stat().st_mode & 0o7777 == lock
 
 
+def test_a_link_in_the_locks_place_does_not_open_up_what_it_points_to(tmp_path, monkeypatch):
+    def acquire_and_swap(folder, acquire=staging._acquire):
+        lock = acquire(folder)
+        (tmp_path / ".x.lock").unlink()
+        (tmp_path / ".x.lock").symlink_to(private)
+        return lock
+
+    (private := tmp_path / "private").touch(0o600)
+    tmp_path.chmod(0o777)
+    monkeypatch.setattr(staging, "_acquire", acquire_and_swap)
+    with locked(tmp_path / "x"):
+        assert private.stat().st_mode & 0o777 == 0o600
+
+
 def test_what_another_users_killed_job_left_is_named(tmp_path, monkeypatch):
     def forbidden(*_):
         raise PermissionError(errno.EACCES, "Permission denied")
