@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from cfe_core.ops.hinge import Hinge
-from cfe_core.ops.saved import is_plain
+from cfe_core.ops.saved import holds_values
 from cfe_core.ops.targets import SKIP
 from cfe_kernels import backend
 from cfe_kernels.portable.loss import set_columns
@@ -42,7 +42,7 @@ def d_weight_dtype(weight: Tensor, target: Tensor, dtype: torch.dtype) -> torch.
 
     Never in a trace, which would be repeated when the number of rows crosses that line.
     """
-    narrow = weight.dtype == dtype == torch.bfloat16 and is_plain(target)
+    narrow = weight.dtype == dtype == torch.bfloat16 and holds_values(target)
     return dtype if narrow and target.shape[0] <= _ROWS_PER_COLUMN * weight.shape[1] else wide(dtype)
 
 

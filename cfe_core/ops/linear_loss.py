@@ -12,7 +12,7 @@ from torch import Tensor
 from cfe_core.ops.checks import refuse_double_backward
 from cfe_core.ops.head import Head, d_hidden_dtype, d_weight_dtype, headroom
 from cfe_core.ops.hinge import Hinge
-from cfe_core.ops.saved import is_plain, may_overwrite_saved
+from cfe_core.ops.saved import holds_values, may_overwrite_saved
 from cfe_core.ops.targets import SKIP
 from cfe_kernels import backend
 from cfe_kernels.portable.memory import large_empty
@@ -153,7 +153,7 @@ def _recompute(ctx: Any, d_losses: Tensor) -> tuple[Tensor | None, ...]:
     results = summed_losses(*inputs, target, ctx.smoothing, d_losses / size, *no_hinge, *dtypes, wanted)
     factor = size / headroom(ctx.dtype)
     d_hidden, _, d_weight, d_bias = (
-        _scale(gradient, factor, x.dtype, in_place=is_plain(factor)) if x is not None and want else None
+        _scale(gradient, factor, x.dtype, in_place=holds_values(factor)) if x is not None and want else None
         for gradient, x, want in zip(results[3:], inputs, wanted, strict=True)
     )
     return d_hidden, d_weight, d_bias, None, None, None

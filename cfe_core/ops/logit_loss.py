@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cfe_core.ops.checks import refuse_double_backward
-from cfe_core.ops.saved import is_plain, may_overwrite_saved
+from cfe_core.ops.saved import holds_values, may_overwrite_saved
 from cfe_core.ops.targets import SKIP
 from cfe_kernels import backend
 from cfe_kernels.portable.memory import large_empty
@@ -20,7 +20,7 @@ from cfe_kernels.precision import wide
 def logit_losses(logits: Tensor, target: Tensor, smoothing: float) -> Tensor:
     """Each row's smoothed NLL. logits: [rows, V]; target: [rows], from `kernel_targets`."""
     trained = torch.is_grad_enabled() and logits.requires_grad
-    if trained and is_plain(logits) and logits.itemsize > 2 and backend(logits).on_host(logits):
+    if trained and holds_values(logits) and logits.itemsize > 2 and backend(logits).on_host(logits):
         return _InOnePass.apply(logits, target, smoothing)
     return _logit_losses(logits, target, smoothing)
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 
-def is_plain(tensor: Tensor) -> bool:
-    """Whether it holds values: it is not being traced, and is not one of `vmap`'s."""
+def holds_values(tensor: Tensor) -> bool:
+    """Not if it is being traced, or is one of `vmap`'s."""
     return not torch.compiler.is_compiling() and type(tensor) is Tensor and torch._C._has_storage(tensor)
 
 
@@ -17,7 +17,7 @@ def may_overwrite_saved(ctx: Any, upstream: Tensor) -> bool:
     Nor if a saved-tensor hook supplies the memory, which it may use again.
     """
     return (
-        is_plain(upstream)
+        holds_values(upstream)
         and not torch._C._autograd._get_current_graph_task_keep_graph()
         and all(saved.unpack_hook is None for saved in ctx._raw_saved_tensors)
     )

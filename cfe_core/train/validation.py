@@ -17,10 +17,8 @@ from cfe_core.train.feeds import Loader
 from cfe_core.train.objectives import Context, Parts
 from cfe_core.train.step import Step
 
-_LOGITS, _FEWEST_ROWS = (
-    1 << 21,
-    256,
-)  # at a time: few enough for the cache, and enough for a full-speed product
+# At a time: few enough for the cache, and enough for a full-speed product.
+_LOGITS, _FEWEST_ROWS = 1 << 21, 256
 
 
 def validate_causal(step: Step, data: Loader, batches: Sequence[Any]) -> dict[str, float]:
